@@ -1,0 +1,1 @@
+"""The `jaxloader` command: a thin layer over public functions."""

@@ -1,0 +1,1 @@
+"""Token files as one lazy sequence."""

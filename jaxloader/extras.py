@@ -1,0 +1,16 @@
+"""Imports of optional dependencies."""
+
+import importlib
+from types import ModuleType
+
+
+def require(module: str, extra: str, purpose: str) -> ModuleType:
+    """Imports `module`, or says which extra brings it. `purpose` begins the sentence."""
+    try:
+        return importlib.import_module(module)
+    except ModuleNotFoundError as error:
+        raise ModuleNotFoundError(
+            f"{purpose} needs the package {module!r}, which comes with jaxloader[{extra}]. "
+            f'In a checkout of jaxloader, run: pip install ".[{extra}]"',
+            name=module,
+        ) from error

@@ -1,0 +1,1 @@
+"""From a step to its rows, through Grain, onto the devices."""

@@ -1,0 +1,1 @@
+"""From text to a corpus, and from one token format to another."""

@@ -1,0 +1,1 @@
+"""Which index stands where in a stream: integer arithmetic, and nothing else."""

@@ -1,0 +1,28 @@
+"""Text and progress on a terminal."""
+
+import re
+import sys
+from typing import Any
+
+# Controls but newline and tab, the marks that reorder text, and surrogates, which cannot be printed.
+_UNSAFE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
+
+
+def printable(text: str) -> str:
+    r"""`text` with everything that a terminal would obey spelled out.
+
+    >>> print(printable("red\x1b[31m"))
+    red\x1b[31m
+    """
+    return _UNSAFE.sub(lambda match: ascii(match[0])[1:-1], text)
+
+
+def progress(description: str, total: float | None, unit: str) -> Any:
+    """A tqdm bar on stderr, with rate and time left, that shows itself only once the work proves long."""
+    from tqdm import tqdm
+
+    watched = sys.stderr.isatty() or "ipykernel" in sys.modules
+    # A log file keeps every update, so it gets few.
+    return tqdm(
+        desc=description, total=total, unit=unit, unit_scale=True, delay=2, mininterval=0.2 if watched else 10
+    )

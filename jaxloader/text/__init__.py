@@ -1,0 +1,1 @@
+"""Tokenizers, record files, and prompt and chat templates."""

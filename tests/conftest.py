@@ -1,0 +1,41 @@
+"""Settings and fixtures for every test."""
+
+import os
+from pathlib import Path
+
+import pytest
+from hypothesis import HealthCheck, settings
+
+# Before JAX starts. Eight CPU devices stand beside whatever accelerator the machine has.
+os.environ["JAX_NUM_CPU_DEVICES"] = "8"
+# No library may report usage or look for cloud credentials.
+os.environ.update(
+    AWS_EC2_METADATA_DISABLED="true",
+    HF_HUB_DISABLE_TELEMETRY="1",
+    NO_GCE_CHECK="true",
+    RAY_USAGE_STATS_ENABLED="0",
+)
+
+settings.register_profile(
+    "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
+)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session")
+def unavailable():
+    """Skips a test that lacks something from outside, or fails it where everything is meant to be there."""
+
+    def give_up(reason):
+        (pytest.fail if os.environ.get("JAXLOADER_TEST_EVERYTHING") else pytest.skip)(reason)
+
+    return give_up
+
+
+@pytest.fixture(scope="session")
+def reference_data(unavailable):
+    """The folder of real files with known answers."""
+    folder = os.environ.get("JAXLOADER_REFERENCE_DATA")
+    if not folder:
+        unavailable("needs the reference files: set JAXLOADER_REFERENCE_DATA to their folder")
+    return Path(folder)

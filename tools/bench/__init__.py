@@ -1,0 +1,1 @@
+"""The sections of tools/benchmark.py. Each module has a function `run(report, scratch)`."""

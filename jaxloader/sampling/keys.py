@@ -1,0 +1,55 @@
+"""The hash behind every random choice. docs/order.md specifies it, and it can never change."""
+
+from enum import IntEnum
+from typing import Any
+
+import numpy as np
+
+Words = Any
+"""An array of uint32 words, of NumPy or of JAX, with at least one axis: NumPy scalars warn when they wrap."""
+
+GOLDEN = 0x9E3779B9
+MAIN_SOURCE = "main"
+
+
+class Use(IntEnum):
+    """A tag for each use of the seed, so that a new use disturbs no other."""
+
+    SHUFFLE = 1
+    RANDOM = 2
+    SOURCE = 3
+    TRANSFORM = 4
+
+
+def scramble(x: Words) -> Words:
+    """MurmurHash3's 32-bit finaliser: a bijection in which each input bit reaches each output bit."""
+    x = x ^ (x >> 16)
+    x *= np.uint32(0x85EBCA6B)
+    x ^= x >> 13
+    x *= np.uint32(0xC2B2AE35)
+    x ^= x >> 16
+    return x
+
+
+def hash_words(*words: Words | int) -> Words:
+    """One word from many, which broadcast against each other."""
+    state: Words = np.zeros(1, np.uint32)
+    for word in words:
+        state = scramble((state + np.uint32(GOLDEN)) ^ (np.uint32(word) if isinstance(word, int) else word))
+    return state
+
+
+def make_key(use: Use, seed: Words | int, high: Words, low: Words) -> tuple[Words, Words]:
+    """A 64-bit key, from the seed and the two halves of a 64-bit counter."""
+    return hash_words(use, 0, seed, high, low), hash_words(use, 1, seed, high, low)
+
+
+def source_seed(seed: int, name: str) -> int:
+    """The seed of a mixture's source. "main" keeps the loader's, so that a plain run can become a mixture."""
+    return seed if name == MAIN_SOURCE else int(hash_words(Use.SOURCE, seed, *name.encode())[0])
+
+
+def row_generator(seed: int, rank: int) -> np.random.Generator:
+    """The generator that a transform gets for the row at `rank` in the stream of a source with this seed."""
+    words = np.array([Use.TRANSFORM, seed, *divmod(rank, 2**32)], np.uint32)
+    return np.random.Generator(np.random.PCG64(words))

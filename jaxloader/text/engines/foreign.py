@@ -1,0 +1,73 @@
+"""Any object with `encode(text)`."""
+
+import operator
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from jaxloader.arguments import INT32_MAX
+from jaxloader.errors import DataError
+from jaxloader.text.engines.base import Engine, flatten
+
+# The ids of this text stand in for a vocabulary that cannot be listed. Saved states hold their hash.
+_SAMPLE = "### Instruction:\nThe quick brown fox jumps over the lazy dog, 0123456789 times."
+
+
+class Foreign(Engine):
+    """Calls the user's object a text at a time, with `options` as keyword arguments."""
+
+    def __init__(self, source: Any, options: Mapping[str, Any], specials: Mapping[str, int]) -> None:
+        self.source = source
+        self.options = dict(options)
+        self.specials = dict(specials)
+        # A transformers tokenizer leaves its added tokens out of vocab_size.
+        self.size = len(source) if options else stated(source, "vocab_size", "n_vocab")
+
+    def encode(self, texts: list[str]) -> tuple[np.ndarray, np.ndarray]:
+        ids, lengths = flatten([self._ids(text) for text in texts], np.int64)
+        return ids.astype(np.int32), lengths
+
+    def _ids(self, text: str) -> list[int]:
+        # tiktoken's plain `encode` refuses a special token's spelling.
+        result = getattr(self.source, "encode_ordinary", self.source.encode)(text, **self.options)
+        result = getattr(result, "ids", result)
+        name = f"{type(self.source).__name__}.encode"
+        try:
+            ids = list(map(operator.index, result.tolist() if hasattr(result, "tolist") else result))
+        except TypeError:
+            raise TypeError(f"{name} must return a flat list of integer ids, not {result!r:.60}") from None
+        if ids and not 0 <= min(ids) <= max(ids) <= INT32_MAX:
+            bad = min(ids) if min(ids) < 0 else max(ids)
+            raise DataError(f"{name} gave the id {bad} for {text!r:.60}; ids must be from 0 to {INT32_MAX:,}")
+        return ids
+
+    def decode(self, ids: list[int]) -> str:
+        if not hasattr(self.source, "decode"):
+            raise TypeError(f"{type(self.source).__name__} has no decode(ids), so its ids cannot become text")
+        return self.source.decode(ids)
+
+    def token_id(self, token: str) -> int | None:
+        if token in self.specials:
+            return self.specials[token]
+        ids = self._ids(token)
+        return ids[0] if len(ids) == 1 else None
+
+    def vocabulary(self) -> list[str]:
+        try:
+            return [str(self.size), *map(str, self._ids(_SAMPLE))]
+        except (LookupError, ValueError):  # A vocabulary of few characters or words.
+            return [str(self.size)]
+
+    def content(self) -> bytes:
+        return " ".join([type(self.source).__qualname__, *self.vocabulary()]).encode()
+
+
+def stated(source: Any, *names: str) -> int | None:
+    """The first of these attributes or methods that gives a number which is not negative."""
+    for name in names:
+        value = getattr(source, name, None)
+        value = value() if callable(value) else value
+        if isinstance(value, int | np.integer) and value >= 0:
+            return int(value)
+    return None

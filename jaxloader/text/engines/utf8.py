@@ -1,0 +1,38 @@
+"""The tokenizer "bytes"."""
+
+import itertools
+
+import numpy as np
+
+from jaxloader.text.engines.base import END_OF_TEXT, Engine
+
+END_ID = 256
+
+
+class Utf8(Engine):
+    """An id for each byte of UTF-8, and one to end a text."""
+
+    size = END_ID + 1
+
+    def __init__(self) -> None:
+        self.specials = {END_OF_TEXT: END_ID}
+
+    def encode(self, texts: list[str]) -> tuple[np.ndarray, np.ndarray]:
+        parts = [text.encode() for text in texts]
+        ids = np.frombuffer(b"".join(parts), np.uint8).astype(np.int32)
+        return ids, np.fromiter(map(len, parts), np.int64, len(parts))
+
+    def decode(self, ids: list[int]) -> str:
+        return "".join(
+            END_OF_TEXT * len(list(run)) if ends else bytes(run).decode(errors="replace")
+            for ends, run in itertools.groupby(ids, END_ID.__eq__)
+        )
+
+    def token_id(self, token: str) -> int | None:
+        return ord(token) if len(token) == 1 and token.isascii() else self.specials.get(token)
+
+    def vocabulary(self) -> list[str]:
+        return [*(f"<0x{byte:02X}>" for byte in range(END_ID)), END_OF_TEXT]
+
+    def content(self) -> bytes:
+        return b"bytes"

@@ -1,0 +1,131 @@
+"""Finds a tokenizer's file, on disk or on the hub, and reads what the files beside it declare."""
+
+import dataclasses
+import json
+import os
+import re
+from pathlib import Path
+from typing import Any
+
+from jaxloader.errors import DataError
+from jaxloader.extras import require
+
+_MODELS = ("tokenizer.json", "tokenizer.model", "spiece.model", "sentencepiece.bpe.model")
+_CONFIGS = ("tokenizer_config.json", "special_tokens_map.json", "config.json", "generation_config.json")
+_TEMPLATES = ("chat_template.jinja", "chat_template.json", "additional_chat_templates/*.jinja")
+_HUB_NAME = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
+_CHOICES = 'a SentencePiece .model, a tokenizer.json, a folder with one, a hub name, or "bytes"'
+
+
+@dataclasses.dataclass(frozen=True)
+class Declared:
+    """What is said about a tokenizer outside its vocabulary."""
+
+    tokens: dict[str, str] = dataclasses.field(default_factory=dict)
+    """Spellings by role, such as "eos_token". Chat templates see these as variables."""
+    special: tuple[str, ...] = ()
+    """Further spellings that are special tokens."""
+    eos_ids: tuple[int, ...] = ()
+    bos_ids: tuple[int, ...] = ()
+    adds_bos: bool = False
+    templates: dict[str, str] = dataclasses.field(default_factory=dict)
+    """Chat templates by name. The usual one is "default"."""
+
+
+def find_file(spec: str | os.PathLike[str]) -> Path:
+    """The tokenizer file that a path or hub name stands for."""
+    path = Path(spec).expanduser()
+    if not path.exists():
+        named = isinstance(spec, str) and _HUB_NAME.fullmatch(spec) and path.suffix not in (".json", ".model")
+        if not named:
+            raise FileNotFoundError(f"there is no tokenizer at {path}. Give {_CHOICES}.")
+        path = _download(str(spec))
+    if not path.is_dir():
+        return path
+    found = [path / name for name in _MODELS if (path / name).is_file()][:1] or sorted(path.glob("*.model"))
+    if not found:
+        raise FileNotFoundError(
+            f"{spec} holds no tokenizer.json and no SentencePiece .model. If transformers can load it, "
+            "pass that tokenizer object."
+        )
+    if len(found) > 1:
+        raise DataError(f"{spec} holds several models ({', '.join(p.name for p in found)}); give one's path")
+    return found[0]
+
+
+def _download(name: str) -> Path:
+    hub = require("huggingface_hub", "hf", f"There is no file or folder {name!r}, and looking on the hub")
+    from tqdm import tqdm
+
+    class Silent(tqdm):
+        def __init__(self, *args: Any, name: str = "", **options: Any) -> None:
+            super().__init__(*args, **{**options, "disable": True})
+
+    try:
+        wanted = [*_MODELS, *_CONFIGS, *_TEMPLATES]
+        return Path(hub.snapshot_download(name, allow_patterns=wanted, tqdm_class=Silent))
+    except Exception as error:  # The client's errors share no base, and differ between its versions.
+        reason = str(error).strip().partition("\n")[0]
+        raise FileNotFoundError(
+            f"there is no file or folder {name!r}, and the hub gave no tokenizer of that name ({reason}). "
+            f"Give {_CHOICES}; a gated model needs `hf auth login`."
+        ) from error
+
+
+def read_declared(folder: Path) -> Declared:
+    """What the config files in a tokenizer's folder say."""
+    tokenizer, named, model, generation = (_read_json(folder / name) for name in _CONFIGS)
+    said = {**named, **{key: value for key, value in tokenizer.items() if value is not None}}
+    tokens = {key: _spelling(value) for key, value in said.items() if key.endswith("_token")}
+    special = list(said.get("additional_special_tokens") or ())
+    extra = said.get("extra_special_tokens") or ()
+    if isinstance(extra, dict):
+        tokens.update({key: _spelling(value) for key, value in extra.items()})
+    else:
+        special += extra
+    special += [token for token in (said.get("added_tokens_decoder") or {}).values() if token.get("special")]
+
+    templates = named_templates(said.get("chat_template"))
+    templates = templates or named_templates(_read_json(folder / "chat_template.json").get("chat_template"))
+    files = {path.stem: path for path in folder.glob("additional_chat_templates/*.jinja")}
+    for name, path in {"default": folder / "chat_template.jinja", **files}.items():
+        if path.is_file():
+            templates[name] = path.read_text("utf-8-sig")
+    return Declared(
+        tokens={key: value for key, value in tokens.items() if value},
+        special=tuple(filter(None, map(_spelling, special))),
+        eos_ids=_ids("eos_token_id", model, generation),
+        bos_ids=_ids("bos_token_id", model, generation),
+        adds_bos=said.get("add_bos_token") is True,
+        templates=templates,
+    )
+
+
+def named_templates(value: Any) -> dict[str, str]:
+    """Chat templates by name, from any of the forms in which transformers keeps them."""
+    if isinstance(value, list):
+        return {item["name"]: item["template"] for item in value}
+    return {"default": value} if isinstance(value, str) else dict(value or {})
+
+
+def _read_json(path: Path) -> dict[str, Any]:
+    if not path.is_file():
+        return {}
+    try:
+        value = json.loads(path.read_bytes())
+    except (ValueError, RecursionError) as error:
+        raise DataError(
+            f"{path}, which may name the tokenizer's end token, is not JSON ({error}). Mend it or move it."
+        ) from None
+    return value if isinstance(value, dict) else {}
+
+
+def _spelling(value: Any) -> str:
+    value = value.get("content") if isinstance(value, dict) else value
+    return value if isinstance(value, str) else ""
+
+
+def _ids(key: str, *configs: dict[str, Any]) -> tuple[int, ...]:
+    values = [config.get(key) for config in configs]
+    flat = [i for value in values for i in (value if isinstance(value, list) else [value])]
+    return tuple(dict.fromkeys(i for i in flat if type(i) is int and i >= 0))

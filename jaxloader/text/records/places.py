@@ -1,0 +1,109 @@
+"""Where a record came from, and how a reader tells of trouble there."""
+
+from __future__ import annotations
+
+import sys
+import warnings
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any, NamedTuple
+
+from jaxloader.errors import DataError
+from jaxloader.terminal import printable
+
+OnBad = Callable[[DataError], None]
+"""Is given the error of each bad record that a reader can go on after. It raises to stop the reader."""
+
+
+class Place(NamedTuple):
+    """A record's place, whose `str` opens a message.
+
+    >>> print(Place("data.jsonl", 17, 16), Place(None, None, 16), sep="; ")
+    data.jsonl, line 17; record 16
+    """
+
+    file: str | None
+    line: int | None
+    """The line, from 1, on which the record begins."""
+    number: int
+    """The record's number from 0, among the records as they were given."""
+    entry: int | None = None
+    """Its number from 0 in its file, where no line tells it from the others."""
+
+    def __str__(self) -> str:
+        parts = [] if self.file is None else [printable(self.file)]
+        if self.line is not None:
+            parts.append(f"line {self.line}")
+        if self.entry is not None or self.line is None:
+            parts.append(f"record {self.number if self.entry is None else self.entry}")
+        return ", ".join(parts)
+
+
+class Records(list[Any]):
+    """A list that knows each record's file and line, also once it is shuffled, sliced or added to another.
+
+    The places are kept here and not in the records, which JAX would not take for dicts if they were
+    of a subclass.
+    """
+
+    def __init__(self, records: Iterable[Any] = (), origins: Iterable[tuple[Any, Place]] = ()) -> None:
+        super().__init__(records)
+        # Holding the record keeps its id from being used again.
+        self._origins = {id(origin[0]): origin for origin in origins}
+
+    def _derive(self, records: Iterable[Any]) -> Records:
+        """A list of these records, with the places that are known here."""
+        records = list(records)
+        return Records(records, filter(None, map(self._origins.get, map(id, records))))
+
+    def _located(self) -> Iterator[tuple[Any, Place]]:
+        for number, record in enumerate(self):
+            origin = self._origins.get(id(record))
+            if origin is None:
+                yield record, Place(None, None, number)
+            else:
+                yield origin if origin[1].number == number else (record, origin[1]._replace(number=number))
+
+    def __getitem__(self, index: Any) -> Any:
+        found = super().__getitem__(index)
+        return self._derive(found) if isinstance(index, slice) else found
+
+    def __add__(self, other: Any) -> Any:
+        if not isinstance(other, list):
+            return NotImplemented
+        joined = self.copy()
+        joined.extend(other)
+        return joined
+
+    def __iadd__(self, other: Any) -> Any:
+        self.extend(other)
+        return self
+
+    def extend(self, other: Iterable[Any]) -> None:
+        super().extend(other)
+        if isinstance(other, Records):
+            self._origins.update(other._origins)
+
+    def copy(self) -> Records:
+        return self._derive(self)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Records, (list(self), list(self._origins.values()))
+
+
+def quoted(text: object) -> str:
+    """A user's key or text, short and safe enough for a message."""
+    text = str(text)
+    return repr(text if len(text) <= 60 else text[:57] + "...")
+
+
+def refuse(error: DataError) -> None:
+    """The `OnBad` that stops at the first bad record."""
+    raise error from None
+
+
+def warn(message: str) -> None:
+    """Warns at the line that called into the package, however deep the readers are."""
+    level, frame = 1, sys._getframe()
+    while frame.f_back and frame.f_globals.get("__name__", "").partition(".")[0] == "jaxloader":
+        level, frame = level + 1, frame.f_back
+    warnings.warn(printable(message), stacklevel=level)

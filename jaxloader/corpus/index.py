@@ -1,0 +1,174 @@
+"""The document ends of many shards as one sorted sequence, searched without reading a large one whole."""
+
+from collections.abc import Sequence
+from itertools import count
+from typing import Any
+
+import numpy as np
+
+from jaxloader.corpus.column import Column
+from jaxloader.corpus.files import File
+from jaxloader.corpus.shards import Shard
+from jaxloader.errors import DataError
+
+MOST_HELD = 4_000_000
+"""Up to so many ends are kept in memory from their first use."""
+MOST_HELD_REMOTE = 131_072
+
+
+def disordered(file: File, tokens: int) -> DataError:
+    return DataError(
+        f"{file.name} is damaged: its document ends must rise from 0 to the {tokens:,} tokens of its token "
+        "file, and they do not. Copy or write both files again"
+    )
+
+
+class DocumentIndex:
+    """The exclusive ends of all documents, in tokens from the start of the first shard."""
+
+    def __init__(self, shards: Sequence[Shard]) -> None:
+        indexes = [shard.index for shard in shards if shard.index]
+        self._files = [index.ends.file for index in indexes]
+        remote = any(file.remote for file in self._files)
+        self._most_held = MOST_HELD_REMOTE if remote else MOST_HELD
+        self._width = 512 if remote else 32  # A request costs the same for a few kilobytes as for one number.
+        self._token_bounds = _bounds([shard.tokens.length for shard in shards])
+        self.document_bounds = _bounds([index.ends.length for index in indexes])
+        self._sequence_bounds = _bounds([index.offsets.length if index.offsets else 0 for index in indexes])
+        self._id_sizes = np.array([shard.tokens.dtype.itemsize for shard in shards])
+        self._ends = Column([index.ends for index in indexes], gap=self._width)
+        offsets = [index.offsets for index in indexes if index.offsets]
+        self._offsets = Column(offsets, gap=16 * self._width) if offsets else None
+        self.length = self._ends.length
+        self._held: np.ndarray | None = None
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "_held": None}
+
+    def read(self, start: int, stop: int) -> np.ndarray:
+        """The ends of documents `start` to `stop`."""
+        if self._held is not None:
+            return self._held[start:stop].copy()
+        ends = self._ends.read(start, stop)
+        first, last = self._shards_of(np.array([start, max(start, stop - 1)])).tolist()
+        for shard in range(first, min(last + 1, len(self._files))):
+            low, high = np.maximum(self.document_bounds[shard : shard + 2] - start, 0).tolist()
+            for at in range(low, min(high, len(ends)), 1 << 18):  # In pieces, to bound the temporaries.
+                piece = ends[max(low, at) : min(high, at + (1 << 18))]
+                piece[:] = self._decode(piece[None], np.array([shard]))[0]
+        if len(wrong := np.flatnonzero(ends[1:] < ends[:-1])):
+            raise self._damage(self._shards_of(start + wrong)[0])
+        return ends
+
+    def take(self, documents: np.ndarray) -> np.ndarray:
+        """The ends of these documents."""
+        if self._held is not None:
+            return self._held[documents]
+        return self._decode(self._ends.windows(documents, 1), self._shards_of(documents))[:, 0]
+
+    def search(self, positions: np.ndarray) -> np.ndarray:
+        """How many ends are at or before each position."""
+        if (held := self._table()) is not None:
+            return held.searchsorted(positions, "right")
+        total = self._token_bounds[-1]
+        found = np.where(positions < 0, 0, self.length)
+        rows = np.flatnonzero((positions >= 0) & (positions < total))
+        targets = positions[rows]
+        shards = self._token_bounds.searchsorted(targets, "right") - 1
+        # The answer lies in [low, high]. Document `low` begins at `below`, and `high` ends at `above`.
+        low, high = self.document_bounds[shards], self.document_bounds[shards + 1] - 1
+        below, above = self._token_bounds[shards], self._token_bounds[shards + 1]
+        for turn in count():
+            if not len(rows):
+                break
+            # Interpolation takes three or four turns on real lengths. Halving bounds it on any others.
+            share = 0.5 if turn > 3 and turn % 2 == 0 else (targets - below) / np.maximum(above - below, 1)
+            guess = low + (share * (high - low)).astype(np.int64)
+            first, ends = self._windows(np.maximum(low, np.minimum(guess, high) - self._width // 2), shards)
+            passed = (ends <= targets[:, None]).sum(axis=1)
+            found[rows] = first + passed
+            after, before = passed == ends.shape[1], (passed == 0) & (first > low)
+            low, below = np.where(after, first + passed, low), np.where(after, ends[:, -1], below)
+            high, above = np.where(before, first, high), np.where(before, ends[:, 0], above)
+            if len(wrong := np.flatnonzero(low > high)):
+                raise self._damage(shards[wrong[0]])
+            state = np.stack([rows, targets, shards, low, high, below, above])
+            rows, targets, shards, low, high, below, above = state[:, after | before]
+        return found
+
+    def boundaries(self, starts: np.ndarray, width: int) -> tuple[np.ndarray, np.ndarray]:
+        """The rows and columns, past the first, at which a document begins in these windows."""
+        documents = self.search(starts)
+        if (held := self._held) is not None:
+            counts = np.maximum(held.searchsorted(starts + width) - documents, 0)
+            rows = np.repeat(np.arange(len(starts)), counts)
+            places = np.arange(len(rows)) + (documents - counts.cumsum() + counts)[rows]
+            cells = rows * width + held[places] - starts[rows]
+        else:
+            cells = np.sort(self._walk(starts, width, documents))
+        fresh = np.ones(len(cells), bool)
+        fresh[1:] = cells[1:] != cells[:-1]  # An empty document ends where the one before it does.
+        return np.divmod(cells[fresh], width)
+
+    def _walk(self, starts: np.ndarray, width: int, documents: np.ndarray) -> np.ndarray:
+        """`row * width + column` of the ends in each window, reading on from its first document."""
+        rows, cells = np.arange(len(starts)), [np.empty(0, np.int64)]
+        while len(rows):
+            shards = self._shards_of(documents)
+            first, ends = self._windows(documents, shards)
+            columns = ends - starts[rows, None]
+            inside, place = np.nonzero((columns > 0) & (columns < width))
+            cells.append(rows[inside] * width + columns[inside, place])
+            documents = np.minimum(first + ends.shape[1], self.document_bounds[shards + 1])
+            more = (columns[:, -1] < width - 1) & (documents < self.length)
+            rows, documents = rows[more], documents[more]
+        return np.concatenate(cells)
+
+    def _table(self) -> np.ndarray | None:
+        if self._held is None and self.length <= self._most_held:
+            self._held = self.read(0, self.length)
+        return self._held
+
+    def _shards_of(self, documents: np.ndarray) -> np.ndarray:
+        return self.document_bounds.searchsorted(documents, "right") - 1
+
+    def _windows(self, documents: np.ndarray, shards: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """Runs of ends that include `documents`, and the first document of each.
+
+        What a run holds of other shards than the row's own is given as that shard's start or end.
+        """
+        width = min(self._width, self.length)
+        first = np.minimum(documents, self.length - width)
+        stored = self._ends.windows(first, width)
+        low, high = self.document_bounds[shards] - first, self.document_bounds[shards + 1] - first
+        if len(rows := np.flatnonzero((low > 0) | (high < width))):
+            columns = np.arange(width)
+            inside = stored[rows[:, None], np.minimum(columns, high[rows, None] - 1)]
+            stored[rows] = np.where(columns < low[rows, None], 0, inside)
+        return first, self._decode(stored, shards)
+
+    def _decode(self, stored: np.ndarray, shards: np.ndarray) -> np.ndarray:
+        """Rows of a shard's own numbers as ends in the whole corpus, checked."""
+        starts, stops = self._token_bounds[shards], self._token_bounds[shards + 1]
+        if self._offsets is not None:
+            sequences = self._sequence_bounds[shards + 1] - self._sequence_bounds[shards]
+            self._check(stored, np.where(sequences > 0, sequences, stops - starts), shards)
+            rows = np.flatnonzero(sequences)
+            numbers, own = stored[rows], shards[rows, None]
+            places = self._sequence_bounds[own] + np.minimum(numbers, sequences[rows, None] - 1)
+            tokens = self._offsets.windows(places.ravel(), 1).reshape(places.shape) // self._id_sizes[own]
+            stored[rows] = np.where(numbers == sequences[rows, None], (stops - starts)[rows, None], tokens)
+        self._check(stored, stops - starts, shards)
+        return stored + starts[:, None]
+
+    def _check(self, rows: np.ndarray, limits: np.ndarray, shards: np.ndarray) -> None:
+        falling, outside = rows[:, 1:] < rows[:, :-1], (rows[:, 0] < 0) | (rows[:, -1] > limits)
+        if falling.any() or outside.any():
+            raise self._damage(shards[(falling.any(axis=1) | outside).argmax()])
+
+    def _damage(self, shard: int) -> DataError:
+        return disordered(self._files[shard], int(self._token_bounds[shard + 1] - self._token_bounds[shard]))
+
+
+def _bounds(lengths: list[int]) -> np.ndarray:
+    return np.cumsum([0, *lengths], dtype=np.int64)

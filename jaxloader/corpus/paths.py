@@ -1,0 +1,26 @@
+"""Names of files: their order, and what kind of place they name."""
+
+import re
+
+_URL = re.compile(r"[A-Za-z][A-Za-z0-9+.-]+(://|::)")
+_NUMBER = re.compile(r"([0-9]+)")
+
+
+def natural_key(name: str) -> tuple[tuple[tuple[str | int, ...], ...], str]:
+    """Sorts paths folder by folder, with runs of digits as numbers, whatever the locale.
+
+    >>> sorted(["part10.bin", "part2.bin"], key=natural_key)
+    ['part2.bin', 'part10.bin']
+    """
+    parts = (_NUMBER.split(part) for part in name.split("/"))
+    return tuple(tuple(int(run) if i % 2 else run for i, run in enumerate(runs)) for runs in parts), name
+
+
+def is_url(path: object) -> bool:
+    """Whether `path` is text that begins with a protocol, such as `s3://`."""
+    return isinstance(path, str) and "://" in path and _URL.match(path) is not None
+
+
+def is_glob(path: str) -> bool:
+    """Whether `path` holds a wildcard."""
+    return any(mark in path for mark in "*?[")

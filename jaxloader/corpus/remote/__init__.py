@@ -1,0 +1,1 @@
+"""Token files in buckets and on web servers, through fsspec."""

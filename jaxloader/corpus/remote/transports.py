@@ -1,0 +1,187 @@
+"""One attempt at one request, for each kind of server. Every answer says which version it is of."""
+
+import asyncio
+import re
+from collections.abc import Awaitable, Callable, Mapping
+from typing import Any, NamedTuple
+
+from jaxloader.corpus.files import EDGE
+from jaxloader.corpus.remote.filesystems import open_filesystem, protocol_of
+
+CONNECTIONS = 64
+"""How many requests one read keeps in flight."""
+MOST_SKIPPED = 16 << 20
+"""The largest object that is read from a server that ignores `Range`, in bytes."""
+
+Sink = Callable[[int, bytes], None]
+"""Takes bytes of an object, and the offset at which they belong."""
+
+_CONTENT_RANGE = re.compile(r"bytes (?:(\d+)-\d+|\*)/(\d+)")
+_VERSION_KEYS = ("ETag", "etag", "generation", "blob_id", "mtime", "last_modified", "LastModified", "created")
+
+
+class Facts(NamedTuple):
+    """What a server says of an object."""
+
+    size: int
+    version: str | None
+    ranges: bool = True
+    """False if the server sends the whole object, whatever is asked for."""
+    head: bytes = b""
+    """The first bytes, if they came with the rest."""
+    page: bool = False
+    """Whether it is a web page, which some servers send in place of "not found"."""
+
+
+class Refusal(OSError):
+    """An answer that asking again will not change."""
+
+
+class Transport:
+    """Any fsspec filesystem. Its reads carry no version, so the caller asks for `facts` after them."""
+
+    versioned_reads = False
+
+    def __init__(self, filesystem: Any) -> None:
+        self.filesystem = filesystem
+
+    async def call(self, method: str, *args: Any, **options: Any) -> Any:
+        if self.filesystem.async_impl:
+            return await getattr(self.filesystem, f"_{method}")(*args, **options)
+        return await asyncio.to_thread(getattr(self.filesystem, method), *args, **options)
+
+    async def facts(self, path: str) -> Facts | None:
+        """None for a folder."""
+        return facts_from(await self.call("info", path))
+
+    async def read(
+        self, path: str, start: int, stop: int, sink: Sink, check: Callable[[Facts], None]
+    ) -> None:
+        """Gives all the bytes from `start` to `stop` to `sink`, or raises. `check` sees the version first."""
+        data = await self.call("cat_file", path, start=start, end=stop)
+        _expect(len(data), stop - start)
+        sink(start, data)
+
+
+class S3Transport(Transport):
+    versioned_reads = True
+
+    async def read(
+        self, path: str, start: int, stop: int, sink: Sink, check: Callable[[Facts], None]
+    ) -> None:
+        bucket, key, version = self.filesystem.split_path(path)
+        pinned = {"VersionId": version} if version else {}
+        # `cat_file` would drop the headers, which alone tell what these bytes are.
+        answer = await self.call(
+            "call_s3", "get_object", Bucket=bucket, Key=key, Range=f"bytes={start}-{stop - 1}", **pinned
+        )
+        try:
+            first, size = _place(answer.get("ContentRange"), answer.get("ContentLength"))
+            check(Facts(size, answer.get("ETag")))
+            await _stream(answer["Body"].read, first, start, stop, sink)
+        finally:
+            answer["Body"].close()
+
+
+class HttpTransport(Transport):
+    """Uses fsspec's session, but not its reads, which cannot tell a range from a whole object."""
+
+    versioned_reads = True
+
+    async def _get(self, url: str, start: int, stop: int) -> Any:
+        import aiohttp
+
+        options = dict(self.filesystem.kwargs)
+        asked = {"Range": f"bytes={start}-{stop - 1}", "Accept-Encoding": "identity"}
+        options["headers"] = {**(options.get("headers") or {}), **asked}
+        if "timeout" not in self.filesystem.client_kwargs:
+            options.setdefault("timeout", aiohttp.ClientTimeout(sock_connect=15, sock_read=30))
+        session = await self.filesystem.set_session()
+        answer = await session.get(self.filesystem.encode_url(url), **options)
+        if answer.status in (200, 206, 416):
+            return answer
+        answer.release()
+        kind: type[OSError] = (
+            ConnectionError if answer.status >= 500 or answer.status in (408, 429) else Refusal
+        )
+        kinds = {401: PermissionError, 403: PermissionError, 404: FileNotFoundError, 410: FileNotFoundError}
+        raise kinds.get(answer.status, kind)(f"the server answered {answer.status} {answer.reason}")
+
+    async def facts(self, path: str) -> Facts | None:
+        # A signed URL is good for GET only.
+        async with await self._get(path, 0, EDGE) as answer:
+            if answer.status == 416:
+                return Facts(0, None)
+            headers, page = answer.headers, answer.content_type == "text/html"
+            if answer.status == 200 and answer.content_length is None:
+                size = 0
+                while chunk := await answer.content.readany():
+                    size += len(chunk)
+                return Facts(size, _version(headers), False, page=page)
+            first, size = _place(headers.get("Content-Range"), answer.content_length)
+            head: list[bytes] = []
+            await _stream(answer.content.read, first, 0, min(size, EDGE), lambda _, data: head.append(data))
+            return Facts(size, _version(headers), answer.status == 206, b"".join(head), page)
+
+    async def read(
+        self, path: str, start: int, stop: int, sink: Sink, check: Callable[[Facts], None]
+    ) -> None:
+        async with await self._get(path, start, stop) as answer:
+            if answer.status == 416:
+                raise ConnectionError(f"the server has no bytes {start:,} to {stop:,}")
+            first, size = _place(answer.headers.get("Content-Range"), answer.content_length)
+            check(Facts(size, _version(answer.headers)))
+            await _stream(answer.content.read, first, start, stop, sink)
+
+
+def open_transport(url: str, storage_options: Mapping[str, Any]) -> Transport:
+    protocol = protocol_of(url)
+    if protocol in ("http", "https"):
+        # Spelling a signed URL anew would void its signature.
+        return HttpTransport(open_filesystem(url, {"encoded": True, **storage_options})[0])
+    if protocol not in ("s3", "s3a"):
+        return Transport(open_filesystem(url, storage_options)[0])
+    # botocore and s3fs each retry, and three layers of that would take many minutes to give up.
+    config = {"max_pool_connections": CONNECTIONS, "retries": {"total_max_attempts": 1}}
+    options = {**storage_options, "config_kwargs": {**config, **(storage_options.get("config_kwargs") or {})}}
+    filesystem = open_filesystem(url, options)[0]
+    filesystem.retries = 1
+    return S3Transport(filesystem)
+
+
+def facts_from(info: Mapping[str, Any]) -> Facts | None:
+    """The facts in an entry of an fsspec listing; None for a folder."""
+    if info["type"] == "directory":
+        return None
+    return Facts(int(info["size"]), next((str(info[key]) for key in _VERSION_KEYS if info.get(key)), None))
+
+
+def _version(headers: Mapping[str, str]) -> str | None:
+    return headers.get("ETag") or headers.get("Last-Modified")
+
+
+def _place(content_range: str | None, content_length: int | None) -> tuple[int, int]:
+    """The offset of an answer's first byte, and the size of the whole object, or -1."""
+    if content_range is None:
+        return 0, -1 if content_length is None else content_length
+    if not (match := _CONTENT_RANGE.fullmatch(content_range)):
+        raise Refusal(f"the server sent the range {content_range!r:.60}, which states no size")
+    return int(match[1] or 0), int(match[2])
+
+
+async def _stream(
+    read: Callable[[int], Awaitable[bytes]], at: int, start: int, stop: int, sink: Sink
+) -> None:
+    """Passes on bytes `start` to `stop` of a body that begins at offset `at`."""
+    if not 0 <= start - at <= MOST_SKIPPED:
+        raise ConnectionError(f"the server answered from byte {at:,} when it was asked for byte {start:,}")
+    while at < stop and (data := await read(min(stop - at, 1 << 20))):
+        if at + len(data) > start:
+            sink(max(at, start), data[max(0, start - at) :])
+        at += len(data)
+    _expect(max(0, at - start), stop - start)
+
+
+def _expect(got: int, wanted: int) -> None:
+    if got != wanted:
+        raise ConnectionError(f"the server sent {got:,} bytes in place of {wanted:,}")

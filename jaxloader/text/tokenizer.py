@@ -41,6 +41,10 @@ class Tokenizer:
         if isinstance(engine, HuggingFace):
             self._start_id = engine.start_id
             self._bos_id = self._bos_id if engine.start_id is None else engine.start_id
+        elif isinstance(engine, Foreign) and not engine.options:
+            # Chat templates need a spelling for these ids.
+            ids = {"<|startoftext|>": self._bos_id, END_OF_TEXT: self._eos_id}
+            self._engine = Foreign(engine.source, {}, {key: i for key, i in ids.items() if i is not None})
 
     @property
     def vocab_size(self) -> Any:
@@ -83,6 +87,11 @@ class Tokenizer:
     def __repr__(self) -> str:
         ids = f"eos_id={self.eos_id}, bos_id={self.bos_id}"
         return f"Tokenizer({self._name!r}, vocab_size={self.vocab_size}, {ids})"
+
+    @property
+    def _ends_with_text(self) -> bool:
+        """Whether this is an object with only `encode`, whose answers end with the text of END_OF_TEXT."""
+        return self._eos_id is None and isinstance(self._engine, Foreign) and not self._engine.options
 
     def _encode_flat(self, texts: Sequence[str]) -> tuple[np.ndarray, np.ndarray]:
         """The ids of all the texts end to end, as int32, and how many each has."""

@@ -11,10 +11,10 @@ from pathlib import Path
 from typing import Any
 
 import sentencepiece
-from sentencepiece import sentencepiece_model_pb2
 
 from jaxloader.arguments import integer
 from jaxloader.errors import DataError
+from jaxloader.text.engines.pieces import schema
 from jaxloader.text.records import decompressed, field, stream_records, stream_text
 from jaxloader.text.tokenizer import Tokenizer, check_text, load_tokenizer
 
@@ -82,7 +82,7 @@ def _train(chunks: list[str], vocab_size: int) -> bytes:
         max_sentence_length=4 * _CHUNK + 1,
         minloglevel=2,
     )
-    model = sentencepiece_model_pb2.ModelProto.FromString(written.getvalue())
+    model = schema().ModelProto.FromString(written.getvalue())
     if len(model.pieces) < vocab_size:
         raise DataError(
             f"vocab_size={vocab_size:,} is too large for {sum(map(len, chunks)):,} characters of text, which "
@@ -98,7 +98,7 @@ def _train(chunks: list[str], vocab_size: int) -> bytes:
 
 def _compiled(rules: list[tuple[str, str]]) -> bytes:
     spec = sentencepiece.SentencePieceNormalizer(norm_map=rules).serialized_normalizer_spec()
-    return sentencepiece_model_pb2.NormalizerSpec.FromString(spec).precompiled_charsmap
+    return schema().NormalizerSpec.FromString(spec).precompiled_charsmap
 
 
 def _fit_alphabet(chunks: list[str], room: int) -> list[str]:

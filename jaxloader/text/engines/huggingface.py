@@ -74,7 +74,8 @@ class HuggingFace(Engine):
         for text, specials, _ in items:
             if _PRIVATE.search(text) and (typed := [alias for alias in aliases.values() if alias in text]):
                 raise DataError(f"a chat holds the reserved text {typed[0]!a}; remove its first character")
-            parts, at = [], 0
+            parts: list[str] = []
+            at = 0
             for start, stop in specials:
                 parts += text[at:start], aliases[text[start:stop]]
                 at = stop

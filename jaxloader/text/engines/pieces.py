@@ -1,8 +1,10 @@
 """SentencePiece models."""
 
+import importlib
 import itertools
 import os
 from collections.abc import Collection, Iterable
+from typing import Any
 
 import numpy as np
 import sentencepiece
@@ -53,6 +55,11 @@ class Pieces(Engine):
         return self.processor.serialized_model_proto()
 
 
+def schema() -> Any:
+    """The protobuf classes of a model file, imported only when a model must be changed."""
+    return importlib.import_module("sentencepiece.sentencepiece_model_pb2")
+
+
 def _threads(texts: list[str]) -> int:
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
     return max(1, min(cores, len(texts)))
@@ -60,9 +67,7 @@ def _threads(texts: list[str]) -> int:
 
 def _as_control(model: bytes, ids: list[int]) -> bytes | None:
     """The model with those of `ids` that are user-defined, and so matched in text, made control tokens."""
-    from sentencepiece import sentencepiece_model_pb2
-
-    parsed = sentencepiece_model_pb2.ModelProto.FromString(model)
+    parsed = schema().ModelProto.FromString(model)
     pieces = [parsed.pieces[i] for i in ids if parsed.pieces[i].type == parsed.SentencePiece.USER_DEFINED]
     for piece in pieces:
         piece.type = parsed.SentencePiece.CONTROL

@@ -1,0 +1,103 @@
+"""Show records as the model will see them, with the learned tokens marked.
+
+The kind of record (instruction, chat, preference pair or token ids) is found from the first one.
+The whole file is read, so that a bad record is named and the figures cover them all.
+
+examples:
+  jaxloader preview instructions.json --tokenizer openai-community/gpt2
+  jaxloader preview chats.jsonl --tokenizer model/ --context-len 1024 --pack"""
+
+import argparse
+import json
+from pathlib import Path
+from typing import Any
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("file", metavar="FILE", help="records in JSON, JSON Lines, CSV, TSV or Parquet")
+    add("--tokenizer", required=True, metavar="SPEC", help='a file, folder, hub name or "bytes"')
+    add("--eos", metavar="TOKEN", help="the end token or its id, if the tokenizer declares none")
+    add("--context-len", type=int, default=2048, metavar="N", help="the length of a row (default: 2048)")
+    add("--template", metavar="NAME", help="short, stanford, chatml, Jinja text, or a file of it")
+    add("--template-vars", type=json.loads, metavar="JSON", help="variables for a chat template")
+    add(
+        "--on-overflow", choices=("truncate", "drop", "error"), default="truncate", help="(default: truncate)"
+    )
+    add("--pack", action="store_true", help="show packed rows")
+    add("--rows", type=int, default=3, metavar="N", help="how many rows to show (default: 3)")
+    add("--start", type=int, default=0, metavar="N", help="the first row to show (default: 0)")
+    add("--limit", type=int, metavar="N", help="read only the first N records")
+    add("--color", choices=("auto", "always", "never"), default="auto", help="(default: auto)")
+
+
+def run(args: argparse.Namespace) -> None:
+    import numpy as np
+
+    from jaxloader.arguments import integer
+    from jaxloader.datasets.building import Peeked
+    from jaxloader.datasets.packing import pack
+    from jaxloader.datasets.rows import widen
+    from jaxloader.display import Shown, decoded_rows
+    from jaxloader.errors import DataError
+    from jaxloader.terminal import printable
+    from jaxloader.text.tokenizer import load_tokenizer
+
+    integer("--rows", args.rows, 1)
+    integer("--start", args.start)
+    records = Peeked(args.file, None if args.limit is None else integer("--limit", args.limit, 1))
+    if records.first is None:
+        raise DataError(f"{args.file} holds no records")
+    eos = int(args.eos) if args.eos and args.eos.isdecimal() else args.eos
+    tokenizer = load_tokenizer(args.tokenizer, eos=eos)
+    data = _dataset(records, tokenizer, args)
+    if args.pack:
+        try:
+            data = pack(data)
+        except TypeError as error:
+            raise ValueError(str(error)) from None
+    if args.start >= max(1, len(data)):
+        raise ValueError(f"--start must be below the number of rows, {len(data):,}, not {args.start:,}")
+    indices = np.arange(args.start, min(args.start + args.rows, len(data)))
+    names = [f"row {i} ({printable(_origins(data._spans(i)))})" for i in indices]
+    rows = decoded_rows(widen(data._rows(indices)), tokenizer, names)
+    print(repr(Shown(rows, len(data) - len(indices), {"always": True, "never": False}.get(args.color))))
+    print(printable(repr(data)))
+
+
+def _origins(spans: Any) -> str:
+    names = [span.origin or f"record {span.record}" for span in spans]
+    return ", ".join(names if len(names) <= 4 else [*names[:3], f"{len(names) - 3} more"])
+
+
+def _dataset(records: Any, tokenizer: Any, args: argparse.Namespace) -> Any:
+    from jaxloader.datasets.alpaca import AlpacaDataset
+    from jaxloader.datasets.chat import ChatDataset
+    from jaxloader.datasets.examples import ExampleDataset
+    from jaxloader.datasets.preference import PreferenceDataset
+    from jaxloader.text.messages import MESSAGE_FIELDS, is_messages
+    from jaxloader.text.records import field
+
+    template = args.template
+    if template and template not in ("short", "stanford", "chatml", "default") and "{" not in template:
+        if not Path(template).is_file():
+            raise ValueError(
+                f"--template must be short, stanford, chatml, Jinja text or a file, not {template!r}"
+            )
+        template = Path(template)
+    common = {"context_len": args.context_len, "on_overflow": args.on_overflow}
+    chat = {"template": template, "template_vars": args.template_vars}
+    if not isinstance(args.template_vars, dict | None):
+        raise ValueError("""--template-vars must be a JSON object, such as '{"enable_thinking": false}'""")
+    first = records.first
+    if field(first, "chosen", "rejected") is not None:
+        return PreferenceDataset(records, tokenizer, **common, **chat)
+    if field(first, *MESSAGE_FIELDS) is not None or is_messages(field(first, "prompt")):
+        return ChatDataset(records, tokenizer, **common, **chat)
+    if args.template_vars is not None:
+        raise ValueError(f"--template-vars is for chats, and {args.file} holds none")
+    if field(first, "input_ids") is not None:
+        if template:
+            raise ValueError(f"--template is for text, and {args.file} holds token ids")
+        return ExampleDataset(records, **common)
+    return AlpacaDataset(records, tokenizer, **common, template=template or "short")

@@ -1,0 +1,221 @@
+"""Rows as the model sees them, with learned and masked tokens told apart."""
+
+import html
+import itertools
+import math
+import os
+import sys
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from jaxloader.arguments import flag, integer
+from jaxloader.batch import IGNORE_INDEX, Batch, Pair
+from jaxloader.terminal import printable
+from jaxloader.text.engines.foreign import Foreign
+from jaxloader.text.tokenizer import Tokenizer, load_tokenizer
+
+_GREEN, _DIM, _BOLD, _RESET = "\x1b[32m", "\x1b[2m", "\x1b[1m", "\x1b[0m"
+_LEARNED_STYLE = "background:rgba(46,160,67,.28);border-bottom:2px solid #2ea043"
+_TEXT_STYLE = (
+    "white-space:pre-wrap;overflow-wrap:anywhere;margin:.3em 0;padding:.3em .6em;line-height:1.5;"
+    "background:none;color:inherit;border-left:3px solid rgba(128,128,128,.4)"
+)
+_CONTEXT = 4  # How many earlier ids a run is decoded after, so that it keeps its leading space.
+
+Run = tuple[str, bool]
+"""Some text, and whether it is learned."""
+
+
+class _Row(NamedTuple):
+    title: str
+    segments: list[list[Run]]
+
+
+def show(batch: Any, tokenizer: Any, *, rows: int | None = 8, color: bool | None = None) -> "Shown":
+    """Shows the text of a row, a batch or a `Pair`, with learned and masked tokens told apart.
+
+    Call it bare, print it, or end a notebook cell with it: the text appears once. Learned text is in
+    brackets, and green on a terminal that has colour; in a notebook it is highlighted.
+
+    Args:
+        batch: a `Batch`, a `Pair`, or `(inputs, labels)`.
+        tokenizer: anything that `load_tokenizer` takes.
+        rows: the most rows to show, or None for all.
+        color: whether to use colour. None does on a terminal, unless NO_COLOR is set.
+
+    >>> show(Batch(np.array([63, 72, 105, 0]), np.array([72, 105, 256, -100])), "bytes")
+    row: 3 tokens, 3 learned, then 1 of padding (id 0)
+      | ?⟦Hi<|endoftext|>⟧
+    ⟦learned⟧ masked
+    """
+    if isinstance(batch, tuple) and len(batch) == 2 and hasattr(batch[0], "shape"):
+        batch = Batch(*batch)
+    if not isinstance(batch, Batch | Pair):
+        raise TypeError(
+            f"show takes a Batch, a Pair or (inputs, labels), not {type(batch).__name__}. "
+            "For a dataset, pass dataset[0]; for a loader, loader.batch(0)."
+        )
+    shape = np.shape((batch.chosen if isinstance(batch, Pair) else batch).inputs)
+    count = math.prod(shape[:-1])
+    shown = count if rows is None else min(count, integer("rows", rows, 1))
+    names = [f"row {number}" for number in range(shown)] if len(shape) > 1 else ["row"]
+    color = None if color is None else flag("color", color)
+    return Shown(decoded_rows(batch, load_tokenizer(tokenizer), names), count - shown, color)
+
+
+class Shown:
+    """What `show` returns. `str` gives its text. One that is dropped unseen displays itself."""
+
+    _seen = True
+
+    def __init__(self, rows: list[_Row], hidden: int, color: bool | None) -> None:
+        self._rows, self._color = rows, color
+        self._footer = f"... and {hidden:,} more rows" if hidden else ""
+        self._seen = False
+
+    def __str__(self) -> str:
+        return self._text(bool(self._color))
+
+    def __repr__(self) -> str:
+        watched = sys.stdout.isatty() and not os.environ.get("NO_COLOR") and os.environ.get("TERM") != "dumb"
+        return self._text(watched if self._color is None else self._color)
+
+    def __contains__(self, text: str) -> bool:
+        return text in str(self)
+
+    def __del__(self) -> None:
+        # Only now is it known that nothing else will print this value, as after a bare call in a script.
+        if self._seen:
+            return
+        if "ipykernel" in sys.modules and sys.modules["IPython"].get_ipython() is not None:
+            sys.modules["IPython.display"].display(
+                {"text/html": self._repr_html_(), "text/plain": str(self)}, raw=True
+            )
+        else:
+            print(repr(self))
+
+    def _text(self, color: bool) -> str:
+        def paint(code: str, text: str) -> str:
+            return f"{code}{text}{_RESET}" if color and text else text
+
+        self._seen = True
+        encoding = getattr(sys.stdout, "encoding", None) or "utf-8"
+        left, right = ("⟦", "⟧") if "⟦".encode(encoding, "ignore") else ("{", "}")
+        # A typed bracket must not pass for ours, nor a typed line for a title.
+        escapes = {ord(bracket): f"\\u{ord(bracket):04x}" for bracket in (left, right)}
+        lines = []
+        for row in self._rows:
+            lines.append(paint(_BOLD, row.title))
+            for number, segment in enumerate(row.segments):
+                lines += [f"  segment {number + 1}"] if len(row.segments) > 1 else []
+                parts = []
+                for text, learned in segment:
+                    text = printable(text).translate(escapes)
+                    pieces = (left + text + right if learned else text).split("\n")
+                    parts.append("\n  | ".join(paint(_GREEN if learned else _DIM, piece) for piece in pieces))
+                lines.append("  | " + "".join(parts))
+        legend = f"{paint(_GREEN, f'{left}learned{right}')} {paint(_DIM, 'masked')}"
+        text = "\n".join([*lines, *filter(None, [self._footer]), legend])
+        return text.encode(encoding, "backslashreplace").decode(encoding)
+
+    def _repr_html_(self) -> str:
+        def span(text: str, learned: bool) -> str:
+            style, name = (_LEARNED_STYLE, "learned") if learned else ("opacity:.6", "masked")
+            text = html.escape(printable(text)).replace("\n", "↵\n" if learned else "\n")
+            return f'<span style="{style}" title="{name}">{text}</span>'
+
+        self._seen = True
+        # Notebooks read text between dollar signs as mathematics, but not inside <pre>.
+        parts = [f"<div>{span('learned', True)} {span('masked', False)}</div>"]
+        for row in self._rows:
+            parts.append(f'<div style="margin-top:.7em"><b>{html.escape(row.title)}</b></div>')
+            for segment in row.segments:
+                parts.append(f'<pre style="{_TEXT_STYLE}">{"".join(itertools.starmap(span, segment))}</pre>')
+        return f"<div>{''.join(parts)}{self._footer}</div>"
+
+
+def decoded_rows(batch: Batch | Pair, tokenizer: Tokenizer, names: list[str]) -> list[_Row]:
+    """The first rows, one for each name, or two of a pair."""
+    sides = {" chosen": batch.chosen, " rejected": batch.rejected} if isinstance(batch, Pair) else {"": batch}
+    tables = {side: _table(rows) for side, rows in sides.items()}
+    return [
+        _row(name + side, table[number], tokenizer)
+        for number, name in enumerate(names)
+        for side, table in tables.items()
+    ]
+
+
+def _table(batch: Batch) -> np.ndarray:
+    """The inputs, labels and segment ids of each row. Without segments, a row is one."""
+    if not getattr(batch.inputs, "is_fully_addressable", True):
+        raise ValueError("this batch lies on several hosts; show loader.host_batch(step) instead")
+    inputs, labels = np.asarray(batch.inputs), np.asarray(batch.labels)
+    if inputs.shape != labels.shape or not inputs.ndim or not inputs.shape[-1]:
+        raise ValueError(
+            f"inputs and labels must be rows of one shape, not {inputs.shape} and {labels.shape}"
+        )
+    segments = np.full(inputs.shape, -1) if batch.segment_ids is None else np.asarray(batch.segment_ids)
+    return np.stack([inputs, labels, segments], axis=-2).reshape(-1, 3, inputs.shape[-1])
+
+
+def _row(name: str, table: np.ndarray, tokenizer: Tokenizer) -> _Row:
+    inputs, labels, segments = table
+    if segments[0] < 0:
+        segments = (np.arange(len(inputs)) < _unpadded_length(inputs, labels)).astype(int)
+    cuts = [0, *(np.flatnonzero(np.diff(segments)) + 1), len(segments)]
+    parts = [
+        list(_runs(inputs[start:stop].tolist(), labels[start:stop].tolist(), tokenizer))
+        for start, stop in itertools.pairwise(cuts)
+        if segments[start]
+    ]
+    title = f"{name}: {np.count_nonzero(segments):,} tokens, {np.sum(labels != IGNORE_INDEX):,} learned"
+    if len(padding := inputs[segments == 0]):
+        title += f", then {len(padding):,} of padding (id {padding[0]})"
+    return _Row(title, parts)
+
+
+def _unpadded_length(inputs: np.ndarray, labels: np.ndarray) -> int:
+    """Nothing marks the padding of an unpacked row: take it to be the closing run of one unlearned id."""
+    real = np.flatnonzero((labels != IGNORE_INDEX) | (inputs != inputs[-1]))
+    length = int(real[-1]) + 1 if len(real) else 0
+    # One last id is text, unless the label before it says that another id came next.
+    if length == len(inputs) - 1 and labels[length - 1] in (IGNORE_INDEX, inputs[-1]):
+        return len(inputs)
+    return length
+
+
+def _runs(inputs: list[int], labels: list[int], tokenizer: Tokenizer) -> Iterator[Run]:
+    """A token is learned if it is the label of the position before it. The last label is no input."""
+    tokens = [(inputs[0], False)]
+    for following, label in zip([*inputs[1:], None], labels, strict=True):
+        if label != IGNORE_INDEX:
+            tokens.append((label, True))
+        if following is not None and following != label:
+            tokens.append((following, False))
+    earlier: list[int] = []
+    carried: list[int] = []
+    groups = [(learned, [i for i, _ in run]) for learned, run in itertools.groupby(tokens, lambda t: t[1])]
+    for number, (learned, ids) in enumerate(groups):
+        ids, carried = carried + ids, []
+        # The bytes of one character may lie on both sides of a boundary. It goes with the later side.
+        if number + 1 < len(groups) and _decode(ids[-_CONTEXT:], tokenizer).endswith("\ufffd"):
+            after = groups[number + 1][1][:_CONTEXT]
+            for cut in range(len(ids) - 1, max(-1, len(ids) - _CONTEXT), -1):
+                if not _decode(ids[cut:] + after, tokenizer).startswith("\ufffd"):
+                    ids, carried = ids[:cut], ids[cut:]
+                    break
+        before, whole = _decode(earlier, tokenizer), _decode(earlier + ids, tokenizer)
+        yield whole[len(before) :] if whole.startswith(before) else _decode(ids, tokenizer), learned
+        earlier = (earlier + ids)[-_CONTEXT:]
+
+
+def _decode(ids: list[int], tokenizer: Tokenizer) -> str:
+    """Like `tokenizer.decode`, but an id that it cannot decode is shown as its number."""
+    engine, limit = tokenizer._engine, tokenizer.vocab_size or 2**31
+    readable = not isinstance(engine, Foreign) or hasattr(engine.source, "decode")
+    return "".join(
+        tokenizer.decode(list(run)) if known else "".join(f"<{i}>" for i in run)
+        for known, run in itertools.groupby(ids, lambda i: readable and 0 <= i < limit)
+    )

@@ -1,0 +1,143 @@
+"""Chat templates, rendered in a sandbox to the same text as in transformers."""
+
+import datetime
+import functools
+import json
+import os
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any, NoReturn
+
+import jinja2
+import jinja2.ext
+import jinja2.sandbox
+
+from jaxloader.errors import DataError
+from jaxloader.text.engines.base import END_OF_TEXT
+from jaxloader.text.messages import Message
+from jaxloader.text.records.places import warn
+from jaxloader.text.tokenizer import Tokenizer
+
+DATE = datetime.datetime(2024, 7, 26)
+"""What templates are told in place of the time, so that rows do not change from day to day."""
+CHATML = (
+    "{% for message in messages %}"
+    "{{ '<|im_start|>' + message['role'] + '\n' + message['content'] + '<|im_end|>\n' }}"
+    "{% endfor %}"
+    "{% if add_generation_prompt %}{{ '<|im_start|>assistant\n' }}{% endif %}"
+)
+
+
+class TemplateRefusal(DataError):
+    """A template raised an error. Whoever knows the record adds its place."""
+
+
+class ChatTemplate:
+    """A template with its variables. It pickles as its source."""
+
+    def __init__(self, template: Any, variables: Mapping[str, Any] | None, tokenizer: Tokenizer) -> None:
+        if not isinstance(variables, Mapping | None) or "messages" in (variables or ()):
+            raise TypeError(f"template_vars must be a dict without 'messages', not {variables!r:.60}")
+        self.source = _source(template, tokenizer)
+        self.tool_source = tokenizer._declared.templates.get("tool_use") if template is None else None
+        self.variables = {
+            "tools": None,
+            "documents": None,
+            "add_generation_prompt": False,
+            "strftime_now": _date((variables or {}).get("date", DATE)).strftime,
+            **_token_variables(tokenizer),
+            **(variables or {}),
+        }
+        if "eos_token" not in self.variables and "eos_token" in self.source:
+            raise ValueError(
+                f"the chat template writes eos_token, but {tokenizer._name} declares no end token. "
+                "Pass eos= to load_tokenizer."
+            )
+        _compile(self.source)
+
+    def render(self, messages: list[Message], tools: list[Any] | None) -> str:
+        variables = {**self.variables, "messages": messages, **({"tools": tools} if tools else {})}
+        source = self.tool_source if self.tool_source and variables["tools"] else self.source
+        try:
+            return _compile(source).render(variables)
+        except Exception as error:  # A template is a program, and may fail in any way.
+            raise TemplateRefusal(f"the chat template raised {type(error).__name__}: {error}") from None
+
+
+def _source(template: Any, tokenizer: Tokenizer) -> str:
+    own = tokenizer._declared.templates
+    if isinstance(template, os.PathLike):
+        return Path(template).read_text("utf-8-sig")
+    if template is None:
+        if "default" not in own:
+            choices = ", ".join(map(repr, [*own, "chatml"]))
+            raise ValueError(
+                f"{tokenizer._name} has no chat template. Pass template={choices} or Jinja text."
+            )
+        return own["default"]
+    if not isinstance(template, str):
+        raise TypeError(f"a chat template must be 'chatml' or Jinja text, not {template!r:.60}")
+    if template == "chatml":
+        if missing := [m for m in ("<|im_start|>", "<|im_end|>") if tokenizer._engine.token_id(m) is None]:
+            warn(
+                f"{tokenizer._name} has no token for {' or '.join(missing)} of the chatml template, so "
+                "each is spelled in several ordinary tokens, and generation must stop on that text. Add "
+                "them as special tokens, or use a template that ends a turn with {{ eos_token }}."
+            )
+        return CHATML
+    if template not in own and "{{" not in template and "{%" not in template:
+        raise ValueError(
+            f"a chat template must be 'chatml', Jinja text or the pathlib.Path of some, not {template!r:.60}"
+        )
+    return own.get(template, template)
+
+
+def _token_variables(tokenizer: Tokenizer) -> dict[str, str]:
+    tokens = dict(tokenizer._declared.tokens)
+    spellings = {i: token for token, i in tokenizer._engine.specials.items()}
+    for role, i in (("bos_token", tokenizer.bos_id), ("eos_token", tokenizer.eos_id)):
+        if i is not None:
+            tokens[role] = spellings.get(i) or tokenizer.decode([i])
+    return {"eos_token": END_OF_TEXT, **tokens} if tokenizer._ends_with_text else tokens
+
+
+def _date(value: Any) -> datetime.date:
+    try:
+        return value if isinstance(value, datetime.date) else datetime.datetime.fromisoformat(value)
+    except (TypeError, ValueError):
+        raise ValueError(f"template_vars['date'] must be a date or 'YYYY-MM-DD', not {value!r:.60}") from None
+
+
+class _Generation(jinja2.ext.Extension):
+    """Accepts the `{% generation %}` blocks that some templates carry. Masks do not depend on them."""
+
+    tags = {"generation"}  # noqa: RUF012
+
+    def parse(self, parser: jinja2.parser.Parser) -> jinja2.nodes.Node:
+        line = next(parser.stream).lineno
+        return jinja2.nodes.Scope(
+            parser.parse_statements(("name:endgeneration",), drop_needle=True), lineno=line
+        )
+
+
+def _refuse(message: str) -> NoReturn:
+    raise jinja2.TemplateError(message)
+
+
+def _to_json(value: Any, ensure_ascii: bool = False, indent: Any = None, **options: Any) -> str:
+    """Jinja's own filter escapes HTML and sorts keys."""
+    known = {name: options[name] for name in ("separators", "sort_keys") if name in options}
+    return json.dumps(value, ensure_ascii=ensure_ascii, indent=indent, **known)
+
+
+@functools.lru_cache(maxsize=16)
+def _compile(source: str) -> jinja2.Template:
+    environment = jinja2.sandbox.ImmutableSandboxedEnvironment(
+        trim_blocks=True, lstrip_blocks=True, extensions=[_Generation, jinja2.ext.loopcontrols]
+    )
+    environment.filters["tojson"] = _to_json
+    environment.globals["raise_exception"] = _refuse
+    try:
+        return environment.from_string(source)
+    except jinja2.TemplateSyntaxError as error:
+        raise ValueError(f"the chat template is not Jinja: line {error.lineno}: {error.message}") from None

@@ -1,0 +1,56 @@
+"""Tells the special tokens that a template writes from the same spellings typed inside a record.
+
+Before a record meets its template, each typed spelling is broken by an inserted mark. Every spelling that
+is whole afterwards is the template's. The marks are taken out again before the text is encoded.
+"""
+
+import re
+from collections.abc import Collection, Mapping
+from typing import Any
+
+import numpy as np
+
+from jaxloader.text.engines.base import Marked, Range
+
+# Rare letters, since Python's repr, which templates apply to tool arguments, escapes private-use ones.
+_LEAD, _BREAK, _SELF = "\U0002a6d4", "\U0002a6d5", "\U0002a6d6"
+_LEAD_JSON, _BREAK_JSON, _SELF_JSON = r"\ud869\uded4", r"\ud869\uded5", r"\ud869\uded6"
+_MEANINGS = {
+    _LEAD + _BREAK: "",
+    _LEAD + _SELF: _LEAD,
+    _LEAD_JSON + _BREAK_JSON: "",
+    _LEAD_JSON + _SELF_JSON: _LEAD_JSON,
+}
+_MARKS = re.compile("|".join(map(re.escape, _MEANINGS)))
+
+
+class Markers:
+    """The spellings of one tokenizer's special tokens."""
+
+    def __init__(self, spellings: Collection[str]) -> None:
+        choices = "|".join(map(re.escape, sorted(filter(None, spellings), key=len, reverse=True))) or "(?!)"
+        self.pattern = re.compile(f"(?:{choices})(?!{_LEAD}{_BREAK})")
+        self._starts = re.compile(f"(?={choices})(?s:.)")
+
+    def protect(self, value: Any) -> Any:
+        """A copy of a text, or of nested lists and mappings, in which no spelling is whole."""
+        if isinstance(value, str):
+            value = value.replace(_LEAD, _LEAD + _SELF)
+            return self._starts.sub(rf"\g<0>{_LEAD}{_BREAK}", value) if self.pattern.search(value) else value
+        if isinstance(value, Mapping):
+            return {self.protect(key): self.protect(item) for key, item in value.items()}
+        return [self.protect(item) for item in value] if isinstance(value, list | tuple) else value
+
+    def reveal(self, text: str, learned: list[Range]) -> Marked:
+        """What a template made of protected values, without the marks, and where its special tokens are."""
+        specials = [match.span() for match in self.pattern.finditer(text)]
+        if not (marks := [(m.end(), len(m[0]) - len(_MEANINGS[m[0]])) for m in _MARKS.finditer(text)]):
+            return Marked(text, specials, learned)
+        ends, removed = np.array([(0, 0), *marks]).T
+        shifts = removed.cumsum()
+
+        def moved(ranges: list[Range]) -> list[Range]:
+            places = np.array(ranges, np.int64).reshape(-1, 2)
+            return [(a, b) for a, b in (places - shifts[ends.searchsorted(places, "right") - 1]).tolist()]
+
+        return Marked(_MARKS.sub(lambda match: _MEANINGS[match[0]], text), moved(specials), moved(learned))

@@ -31,7 +31,7 @@ def stack_collate(samples: Iterable[Any]) -> Any:
     """Stacks each leaf of the samples along a new first axis. A list of numbers is one leaf.
 
     Tuples, other lists, mappings, dataclasses and registered pytrees keep their structure. Strings and
-    other objects are gathered in lists. Samples that differ in length, keys, shape or dtype raise `DataError`.
+    other objects are gathered in lists. Unequal lengths, keys, shapes or dtypes raise `DataError`.
 
     >>> x, y = stack_collate([([0, 1], [1, 2]), ([2, 3], [3, 4])])
     >>> x.tolist(), y.tolist()
@@ -117,10 +117,10 @@ def _arrays(column: Sequence[Any], types: set[type], path: str) -> np.ndarray:
     if types != {np.ndarray}:
         torch = sys.modules.get("torch")
         if torch and types == {torch.Tensor} and len({(t.shape, t.dtype, t.device) for t in column}) == 1:
-            return _as_numpy(torch.stack(tuple(column)))
+            return as_numpy(torch.stack(tuple(column)))
         if any(issubclass(cls, np.ma.MaskedArray) for cls in types):
             raise DataError(f"A sample{_at(path)} is a masked array, and would lose its mask. Use .filled().")
-        column = [_as_numpy(value) for value in column]
+        column = [as_numpy(value) for value in column]
     dtypes = set(map(_DTYPE, column))
     if len(dtypes) > 1 and {dtype.kind for dtype in dtypes} not in ({"U"}, {"S"}):
         _differ(column, path, lambda value: f"has dtype {value.dtype}", "Cast the samples to one dtype.")
@@ -132,7 +132,8 @@ def _arrays(column: Sequence[Any], types: set[type], path: str) -> np.ndarray:
     return stacked if stacked.dtype.isnative else stacked.astype(stacked.dtype.newbyteorder("="))
 
 
-def _as_numpy(value: Any) -> np.ndarray:
+def as_numpy(value: Any) -> np.ndarray:
+    """Any library's array in NumPy. A tensor may need gradients, be on a GPU, or hold bfloat16."""
     torch = sys.modules.get("torch")
     if not (torch and isinstance(value, torch.Tensor)):
         return np.asarray(value)

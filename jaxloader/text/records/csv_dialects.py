@@ -89,7 +89,18 @@ def _fit(lines: list[str], separator: str, suffix: str) -> tuple[tuple[Any, ...]
         if separator == NO_SEPARATOR or share < 0.9 or wordy or not body:
             return None
     is_table = separator != NO_SEPARATOR or not any(other in lines[line] for other in _SEPARATORS)
-    return (known, is_table, share >= 0.5, len(names) > 1, -top, share, len(names)), dialect
+    flawless = top == 0 and share == 1 and len(names) > 1
+    return (
+        known > 1,
+        flawless,
+        known,
+        is_table,
+        share >= 0.5,
+        len(names) > 1,
+        -top,
+        share,
+        len(names),
+    ), dialect
 
 
 def _sample(lines: list[str], dialect: Dialect) -> list[tuple[int, list[str]]]:
@@ -117,7 +128,12 @@ def _header_row(rows: list[tuple[int, list[str]]]) -> int:
     def is_title(row: list[str]) -> bool:
         return may_be_title(row) and (row[0].startswith("#") or len(row) < usual or _width(row) == 1)
 
-    named = next((number for number, row in enumerate(top) if _known(row)), None)
+    def is_header(row: list[str]) -> bool:
+        names = [fold(cell) for cell in row[: _width(row)]]
+        padded_title = len(names) == 1 < min(len(row), widest)
+        return bool(_known(row)) and not padded_title and len(set(names)) == len(names) and all(names[1:])
+
+    named = next((number for number, row in enumerate(top) if is_header(row)), None)
     if named is not None and (_known(top[named]) > 1 or all(map(may_be_title, top[:named]))):
         return named
     first = next((number for number, row in enumerate(top) if not is_title(row)), 0)
@@ -126,15 +142,16 @@ def _header_row(rows: list[tuple[int, list[str]]]) -> int:
 
 
 def _quotes_are_text(lines: list[str], separator: str) -> bool:
-    """Whether the table was written by joining its cells, as much TSV is, with no quoting at all."""
-    rows = [line.rstrip("\r\n").split(separator) for line in lines if line.strip()]
-    if len(set(map(len, rows))) > 1:
+    """Whether the table was written by joining its cells, as much TSV is, with no quoting at all.
+
+    It was if each line is a whole row, and no writer that quotes would have put the quotes so.
+    """
+    if len({line.count(separator) for line in lines if line.strip()}) > 1:
         return False
-    if separator == NO_SEPARATOR:  # Any lines would fit, so see whether they are right as quoted ones.
-        pattern = r'(?:(?:"(?:[^"]++|"")*+(?:"|\Z)|[^"\r\n][^\r\n]*+)?+(?:[\r\n]|\Z))*+'
-        return not re.fullmatch(pattern, "".join(lines))
-    cells = (cell.strip(" ") for row in rows for cell in row if '"' in cell)
-    return not all(re.fullmatch(r'"(?:[^"]++|"")*+"', cell) for cell in cells)
+    # In a single column any lines are whole rows, so there a quote inside a bare cell is too weak a sign.
+    bare = r'[^"\t\r\n]*+' if separator == "\t" else r'(?!")[^\r\n]*+'
+    cell = rf'(?: *"(?:[^"]++|"")*+(?:" *|\Z)|{bare})'
+    return not re.fullmatch(rf"(?:{cell}(?:[{separator}\r\n]|\Z))*+", "".join(lines))
 
 
 def _known(row: list[str]) -> int:

@@ -1,5 +1,6 @@
 """Records from CSV and TSV. Every cell is text, just as it was saved."""
 
+import io
 import itertools
 import re
 from collections.abc import Iterator
@@ -12,12 +13,11 @@ from jaxloader.text.records.decoding import describe_broken, find_broken
 from jaxloader.text.records.fields import fold
 from jaxloader.text.records.places import OnBad, Place, quoted, warn
 
-_LINE = re.compile(r"[^\r\n]*+(?:\r\n|[\r\n])|[^\r\n]++")  # str.splitlines would also cut at U+2028.
 _QUOTE_CELLS = 'Put a cell that holds a separator, quote or line break in quotes, and double ("") its own'
 
 
 def split_lines(text: str) -> list[str]:
-    return _LINE.findall(text)
+    return io.StringIO(text, newline="").readlines()  # str.splitlines would also cut at U+2028.
 
 
 def read_csv(
@@ -95,7 +95,7 @@ class _Lines:
 
 def _rows(lines: _Lines, dialect: Dialect, name: str) -> Iterator[tuple[int, list[str] | DataError]]:
     """Each row that is not blank, or the error of one that the reader can go on after, with its line."""
-    reader, blank = dialect.reader(lines), 0
+    reader, blank, may_doubt = dialect.reader(lines), 0, dialect.separator == "\t"
     while True:
         lines.row, lines.size = [], 0
         line = lines.count + 1
@@ -117,12 +117,18 @@ def _rows(lines: _Lines, dialect: Dialect, name: str) -> Iterator[tuple[int, lis
                 continue
         if row is None:
             return
+        if may_doubt and len(lines.row) > 1 and all(part.count("\t") + 1 == len(row) for part in lines.row):
+            may_doubt = False
+            warn(
+                f"{name}: lines {line} to {lines.count} are read as one row with a quoted cell, though each "
+                "could be a row of its own. If they are, save the file as CSV or JSON Lines."
+            )
         if any(map(str.strip, row)) and row != ["\x1a"]:
             blank = 0
             yield line, row
         elif (blank := blank + 1) > limits.MAX_BLANK_ROWS:
             raise DataError(
-                f"{name}, line {line}: more than {limits.MAX_BLANK_ROWS:,} rows on end are blank. Remove them."
+                f"{name}, line {line}: over {limits.MAX_BLANK_ROWS:,} rows on end are blank. Remove them."
             )
 
 

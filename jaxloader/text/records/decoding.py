@@ -60,8 +60,8 @@ def describe_broken(surrogate: str) -> str:
     code = ord(surrogate)
     if _UNDECODED.match(surrogate):
         return (
-            f"holds the byte 0x{code - 0xDC00:02X} (or the escape \\u{code:04x}), which is not UTF-8 as the "
-            "rest is. Mend or remove that character"
+            f"holds the byte 0x{code - 0xDC00:02X} (or the escape \\u{code:04x}), which is no character. "
+            f"{_SAVE_AS_UTF8}, or mend that place"
         )
     return f"holds \\u{code:04x}, half of a character (a lone surrogate). Mend or remove it"
 

@@ -6,7 +6,10 @@ import numbers
 from collections.abc import Mapping
 from typing import Any
 
+import numpy as np
+
 from jaxloader.errors import DataError
+from jaxloader.text.records import limits
 from jaxloader.text.records.decoding import describe_broken, find_broken
 from jaxloader.text.records.places import Place, quoted
 
@@ -15,6 +18,8 @@ KNOWN_FIELDS = frozenset(
     messages output prompt question rejected response system text""".split()  # noqa: SIM905
 )
 """Names that mark a header row or a record, as opposed to a title or a wrapper."""
+
+_TOO_LONG = 10**limits.MAX_DIGITS
 
 
 class Spelled(float):
@@ -63,8 +68,10 @@ def text_field(record: Mapping[Any, Any], place: Place, *names: str, required: b
         return ""
     if isinstance(value, Spelled):
         return value.spelling
-    if isinstance(value, bool):
+    if isinstance(value, bool | np.bool_):
         return str(value).lower()
+    if isinstance(value, int) and abs(value) >= _TOO_LONG:
+        raise DataError(f"{place}: in the field {quoted(key)}, {limits.TOO_MANY_DIGITS}.")
     if isinstance(value, numbers.Number | datetime.date | datetime.time):
         return str(value)
     raise DataError(

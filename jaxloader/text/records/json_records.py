@@ -16,7 +16,7 @@ Located = Iterator[tuple[dict[str, Any], Place]]
 _LOOKAHEAD = 2_000_000
 _LINE_IN_BRACKETS = re.compile(r"\[[^\n{]*[^\s\[{,][ \t]*\n\{")
 _GOES_ON_BELOW = re.compile(r'[^\n]*\n[ \t"]')
-_END_OF_LINE = re.compile(r"[ \t]*,?[ \t]*(?:\n|\Z|(?=[{\ufeff\x1a\x1e\xa0#]|/[/*]))")
+_END_OF_LINE = re.compile(r"[ \t]*,?[ \t]*(?:\n|\Z|(?=[{\ufeff\x1a\x1e\xa0#]|//))")
 _LIST_OF_OBJECTS = re.compile(r"\[\s*\{")
 
 
@@ -125,13 +125,17 @@ class _Reader:
             try:
                 whole, end = cursor.look(_LOOKAHEAD)
             except TooLarge:
-                if key := self.leading_wrapper_key():
+                if (key := self.leading_wrapper_key()) and fold(key) in layouts.WRAPPER_KEYS:
                     return self.wrapper(key)
                 whole, end = cursor.look()
+        except TooLarge:
+            return self.wrapper(key) if key else iter(())
         except Malformed:
             # A wrapper's reader can name the very record. Of JSON Lines, the first line is merely bad.
-            key = _GOES_ON_BELOW.match(cursor.text, cursor.at) and self.leading_wrapper_key()
-            return self.wrapper(key) if key else iter(())
+            key = self.leading_wrapper_key()
+            if key and (fold(key) in layouts.WRAPPER_KEYS or _GOES_ON_BELOW.match(cursor.text, cursor.at)):
+                return self.wrapper(key)
+            return iter(())
         length = end - cursor.at
         cursor.fill(length + 100_000)
         if not GAP.fullmatch(cursor.text, length):
@@ -201,7 +205,7 @@ class _Reader:
 
 
 def _keys(cursor: Cursor) -> Iterator[str]:
-    """The keys of the object at the cursor. After each, the cursor is on a value that the caller must pass."""
+    """The keys of the object at the cursor. After each, the caller must take the value that follows."""
     cursor.at += 1
     while (character := cursor.peek()) != "}":
         key = cursor.take() if character == '"' else None

@@ -13,7 +13,7 @@ from jaxloader.text.records.places import quoted
 
 # Besides white space: the byte-order marks and end-of-file marks that joining files leaves, RFC 7464's
 # separator, comments, and the fence round JSON that was copied from a chat.
-GAP = re.compile(r"(?:[ \t\n\r\ufeff\xa0\x1a\x1e]++|(?://|#|```)[^\n\r]*+|/\*.*?\*/)*+", re.S)
+GAP = re.compile(r"(?:[ \t\n\r\ufeff\xa0\x1a\x1e]++|(?://|#|```)[^\n\r]*+)*+")
 _LONGEST_WORD = len("\\ud83d\\ude00")  # An error this close to the end of the text may be for want of more.
 _PLAIN = frozenset({int, float, bool, type(None), Spelled})
 _CAUSES = {
@@ -129,7 +129,7 @@ class Cursor:
         while True:
             end = GAP.match(self.text, self.at).end()  # type: ignore[union-attr]
             character = self.text[end : end + 1]
-            if self._ended or (end + 2 < len(self.text) and not self.text.startswith("/*", end)):
+            if self._ended or end + 2 < len(self.text):
                 self.move(end)
                 return character
             # The gap may go on in the next chunk. Blank space can be let go, but a comment must stay whole.

@@ -17,7 +17,7 @@ from jaxloader.text.records.json_values import GAP
 from jaxloader.text.records.places import OnBad, Place, Records, quoted, refuse, warn
 
 _SAMPLE = 200_000
-_JSON_START = re.compile(r'\{\s*+["}]|\[\s*+(?:[\[{\]]|//|/\*|\Z)')
+_JSON_START = re.compile(r'\{\s*+["}]|\[\s*+(?:[\[{\]]|//|\Z)')
 _JSON_LINE = re.compile(r'[ \t]*\{[ \t]*"')
 _SUFFIX = re.compile(r"(\.\w+?)(?:\.(?:gz|gzip|zst|zstd|bz2|xz))*$")
 
@@ -26,7 +26,7 @@ def load_records(path: str | os.PathLike[str]) -> list[dict[str, Any]]:
     r"""The records of a JSON, JSON Lines, CSV, TSV or Parquet file, plain or compressed, as dicts.
 
     Format, compression and encoding are found from the content. A bad record raises `DataError` with its
-    line and field. The list remembers each record's line, so that a dataset built from it can name it too.
+    line and field. The list remembers each record's line, so that a dataset's errors can name it too.
 
     >>> import pathlib, tempfile
     >>> with tempfile.TemporaryDirectory() as folder:

@@ -16,10 +16,10 @@ MOST_HELD = 4_000_000
 MOST_HELD_REMOTE = 131_072
 
 
-def disordered(file: File, tokens: int) -> DataError:
+def disordered(file: File) -> DataError:
     return DataError(
-        f"{file.name} is damaged: its document ends must rise from 0 to the {tokens:,} tokens of its token "
-        "file, and they do not. Copy or write both files again"
+        f"{file.name} is damaged: its document ends do not rise from 0 to the length of its token file. Copy "
+        "or write both files again"
     )
 
 
@@ -167,7 +167,7 @@ class DocumentIndex:
             raise self._damage(shards[(falling.any(axis=1) | outside).argmax()])
 
     def _damage(self, shard: int) -> DataError:
-        return disordered(self._files[shard], int(self._token_bounds[shard + 1] - self._token_bounds[shard]))
+        return disordered(self._files[shard])
 
 
 def _bounds(lengths: list[int]) -> np.ndarray:

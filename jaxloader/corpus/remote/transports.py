@@ -5,7 +5,6 @@ import re
 from collections.abc import Awaitable, Callable, Mapping
 from typing import Any, NamedTuple
 
-from jaxloader.corpus.files import EDGE
 from jaxloader.corpus.remote.filesystems import open_filesystem, protocol_of
 
 CONNECTIONS = 64
@@ -27,8 +26,6 @@ class Facts(NamedTuple):
     version: str | None
     ranges: bool = True
     """False if the server sends the whole object, whatever is asked for."""
-    head: bytes = b""
-    """The first bytes, if they came with the rest."""
     page: bool = False
     """Whether it is a web page, which some servers send in place of "not found"."""
 
@@ -109,7 +106,7 @@ class HttpTransport(Transport):
 
     async def facts(self, path: str) -> Facts | None:
         # A signed URL is good for GET only.
-        async with await self._get(path, 0, EDGE) as answer:
+        async with await self._get(path, 0, 1) as answer:
             if answer.status == 416:
                 return Facts(0, None)
             headers, page = answer.headers, answer.content_type == "text/html"
@@ -118,10 +115,8 @@ class HttpTransport(Transport):
                 while chunk := await answer.content.readany():
                     size += len(chunk)
                 return Facts(size, _version(headers), False, page=page)
-            first, size = _place(headers.get("Content-Range"), answer.content_length)
-            head: list[bytes] = []
-            await _stream(answer.content.read, first, 0, min(size, EDGE), lambda _, data: head.append(data))
-            return Facts(size, _version(headers), answer.status == 206, b"".join(head), page)
+            size = _place(headers.get("Content-Range"), answer.content_length)[1]
+            return Facts(size, _version(headers), answer.status == 206, page)
 
     async def read(
         self, path: str, start: int, stop: int, sink: Sink, check: Callable[[Facts], None]

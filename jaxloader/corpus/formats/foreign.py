@@ -1,0 +1,114 @@
+"""Recognises what must never be taken for raw ids: text, archives, pickles and other formats."""
+
+import codecs
+import contextlib
+import itertools
+import pickletools
+import re
+
+from jaxloader.corpus.files import File
+from jaxloader.corpus.formats.candidate import COPY_AGAIN
+
+LFS = b"version https://git-lfs"
+LFS_POINTER = "a Git LFS pointer, not the file that it stands for. Run `git lfs pull`"
+
+_UNPACK = "Unpack it first; if it holds text, run `jaxloader tokenize` on it"
+_TOKENIZE = "Turn its text into ids with `jaxloader tokenize`"
+_RESAVE = "Read the ids with the program that wrote them, and save them with np.save"
+_OTHER = "Pass a file of token ids"
+_SIGNATURES = {
+    rb"\x1f\x8b\x08[\x00-\x1f]": f"a gzip archive. {_UNPACK}",
+    rb"\x28\xb5\x2f\xfd": f"a zstd archive. {_UNPACK}",
+    rb"\xfd7zXZ\x00": f"an xz archive. {_UNPACK}",
+    rb"\x5d\x00\x00..\xff{8}": f"an lzma archive. {_UNPACK}",
+    rb"BZh[1-9](1AY&SY|\x17rE8P)": f"a bzip2 archive. {_UNPACK}",
+    rb"\x04\x22\x4d\x18": f"an lz4 archive. {_UNPACK}",
+    rb"7z\xbc\xaf\x27\x1c": f"a 7z archive. {_UNPACK}",
+    rb"Rar!\x1a\x07": f"a RAR archive. {_UNPACK}",
+    rb".{257}ustar[ \x00]": f"a tar archive. {_UNPACK}",
+    rb"PK(\x03\x04|\x05\x06)": f"a zip archive, as .npz and PyTorch files are too. Unpack it. {_RESAVE}",
+    rb"PAR1": f"a Parquet file. {_TOKENIZE}",
+    rb"ARROW1|\xff{4}..\x00\x00\x10\x00\x00\x00": f"an Arrow file. {_RESAVE}",
+    rb"\x89HDF\r\n": f"an HDF5 file. {_RESAVE}",
+    rb"SQLite format 3": f"an SQLite database. {_RESAVE}",
+    rb'...\x00{5}\{"': f"a safetensors file. {_RESAVE}",
+    rb"GGUF.\x00\x00\x00": f"a GGUF model. {_OTHER}",
+    rb"\n.\n.<(unk|pad)>": f"a SentencePiece model. {_OTHER}",
+    rb"%PDF-|\x89PNG\r\n|\xff\xd8\xff[\xe0\xe1]..(JFIF|Exif)|GIF8[79]a": f"a document or picture. {_OTHER}",
+    rb"\x7fELF": f"a program. {_OTHER}",
+    rb"MMIDIDX|TNTIDX": "a Megatron index. Name it NAME.idx, beside its token file NAME.bin",
+    rb".{10,12}\{'descr':": f"a .npy file whose magic number is damaged. {COPY_AGAIN}",
+    re.escape(LFS): LFS_POINTER,
+}
+_KINDS = list(_SIGNATURES.values())
+_SIGNATURE = re.compile(b"|".join(b"(?P<k%d>%s)" % pair for pair in enumerate(_SIGNATURES)), re.DOTALL)
+
+_CONTROLS = bytes(set(range(32)) - set(b"\t\n\f\r\x1b"))
+_CONTROL = re.compile(f"[{re.escape(_CONTROLS.decode())}\x7f-\x9f\ud800-\udfff\ufffd]")
+_BREAKS = " \n\u3001\u3002\uff0c"
+_WIDE = ("utf-32-le", "utf-32-be", "utf-16-le", "utf-16-be")
+
+
+def foreign_kind(file: File, head: bytes, id_size: int | None) -> str | None:
+    """What the file is, and the way out, if it is plainly not ids. `id_size` is what the user claims."""
+    if match := _SIGNATURE.match(head):
+        return _KINDS[int(str(match.lastgroup)[1:])]
+    if _is_pickle(file, head):
+        return f"a Python pickle, which is never loaded. {_RESAVE}"
+    if id_size != 1 and _is_text(head, sure=id_size is not None):  # Text is its own ids, a byte each.
+        return f"text, not token ids. {_TOKENIZE}"
+    for encoding in _WIDE:
+        name = encoding[:6].upper()
+        if head.startswith("\ufeff".encode(encoding)) and _is_plain(_decoded(head, encoding)):
+            return f"{name} text, not token ids. {_TOKENIZE}"
+        if id_size is None and _is_unmarked_text(_decoded(head, encoding)):
+            return (
+                f"{name} text, by the look of it. {_TOKENIZE}. If it does hold ids, one for each character, "
+                f"pass dtype='uint{encoding[4:6]}'"
+            )
+    return None
+
+
+def _is_pickle(file: File, head: bytes) -> bool:
+    # Common ids begin like a pickle, so its opcodes must hold up. They are only listed, never run.
+    if head[:2] not in (b"\x80\2", b"\x80\3", b"\x80\4", b"\x80\5"):
+        return False
+    names = []
+    with contextlib.suppress(ValueError):
+        for opcode, _, _ in itertools.islice(pickletools.genops(head), 16):
+            names.append(opcode.name)
+    framed = names[1:2] == ["FRAME"] and not any(head[7:11])
+    closed = re.search(rb"(\x94|[qa-eQR].?|r.{4})\.\Z", file.read(max(0, file.size - 6), 6), re.DOTALL)
+    return framed or len(names) == 16 or bool(closed and head[2:3] in (b"B", b"X", b"]", b"}", b"c", b"\x8e"))
+
+
+def _is_text(head: bytes, sure: bool) -> bool:
+    """Text in any encoding whose units are bytes. About one byte in ten of real ids is a control code."""
+    controls = len(head) - len(head.translate(None, _CONTROLS))
+    if controls > len(head) // 100:
+        return False
+    spaced = b" " in head or b"\n" in head
+    if head.startswith(codecs.BOM_UTF8) or min(len(set(head[::2])), len(set(head[1::2]))) >= 24:
+        return len(head) >= 256 or "\ufffd" not in _decoded(head, "utf-8") or (spaced and not sure)
+    if sure:  # A few ids, or one over and over, can spell anything.
+        return (spaced or len(set(head)) >= 8) and len(set(head)) >= 5 and _is_plain(_decoded(head, "utf-8"))
+    return _is_plain(_decoded(head, "utf-8")) or (
+        spaced and sum(byte < 128 for byte in head) > len(head) * 0.7
+    )
+
+
+def _decoded(head: bytes, encoding: str) -> str:
+    """The text of `head`, but for a last character that may be cut."""
+    with contextlib.suppress(UnicodeDecodeError):
+        return codecs.getincrementaldecoder(encoding)().decode(head)
+    return "\ufffd"
+
+
+def _is_plain(text: str) -> bool:
+    return bool(text) and not _CONTROL.search(text)
+
+
+def _is_unmarked_text(text: str) -> bool:
+    if sum(map(text.count, _BREAKS)) * 50 < len(text) or not _is_plain(text):
+        return False
+    return not ("\u0100" in text and max(text) == "\u0100")  # Bytes as ids, with 256 to end a document.

@@ -1,0 +1,45 @@
+"""llm.c: a header of 256 int32s (magic number, version, token count, zeros), then the ids."""
+
+import struct
+
+import numpy as np
+
+from jaxloader.corpus.formats.candidate import COPY_AGAIN, Candidate, ids_to_the_end
+from jaxloader.corpus.shards import Shard
+from jaxloader.errors import DataError
+
+HEADER = 1024
+STREAMS = {20240520: (1, np.dtype("<u2")), 20240801: (7, np.dtype("<u4"))}
+"""The version and dtype that go with each magic number."""
+
+_OTHERS = {20240522: "evaluation examples", 20240328: "a tokenizer", 20240326: "model weights"}
+
+
+def open_shard(candidate: Candidate) -> Shard | None:
+    file, head = candidate.file, candidate.head
+    magic, version, count = struct.unpack("<3I", head[:12].ljust(12, b"\0"))
+    if magic in _OTHERS:
+        raise DataError(
+            f"{file.name} is an llm.c file of {_OTHERS[magic]} (magic number {magic}), not a stream of "
+            "tokens. Leave it out"
+        )
+    if magic not in STREAMS:
+        blank = not any(head[12:HEADER])
+        if blank and count and file.size in (HEADER + 2 * count, HEADER + 4 * count):
+            raise DataError(
+                f"{file.name} has an llm.c header with the magic number {magic}, not one of {list(STREAMS)}. "
+                f"{COPY_AGAIN}"
+            )
+        return None
+    if file.size < HEADER:
+        raise DataError(
+            f"{file.name} is a cut-off llm.c file: its header takes {HEADER:,} bytes, but the file has "
+            f"{file.size:,}. {COPY_AGAIN}"
+        )
+    expected, dtype = STREAMS[magic]
+    if version != expected:
+        raise DataError(
+            f"{file.name} is an llm.c file of version {version}, but the magic number {magic} goes with "
+            f"version {expected}. {COPY_AGAIN}"
+        )
+    return Shard("llmc", ids_to_the_end(file, HEADER, count, dtype, "its llm.c header"))

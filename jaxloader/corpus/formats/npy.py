@@ -1,0 +1,76 @@
+"""NumPy's `.npy`, with one dimension of integers."""
+
+import io
+import re
+import warnings
+
+import numpy as np
+
+from jaxloader.corpus.files import File
+from jaxloader.corpus.formats.candidate import COPY_AGAIN, Candidate, ids_to_the_end
+from jaxloader.corpus.shards import Extent, Shard
+from jaxloader.errors import DataError
+
+MAGIC = b"\x93NUMPY"
+
+_LONGEST_HEADER = 10_000
+# What NumPy itself writes. Its parser, which takes any other spelling, is slow for 10,000 shards.
+_USUAL = re.compile(
+    rb"\{'descr': '([<>|][iu][1248])', 'fortran_order': False, 'shape': \(([0-9]{1,19}),\), \} *\n"
+)
+
+
+def open_shard(candidate: Candidate) -> Shard | None:
+    if not candidate.head.startswith(MAGIC):
+        return None
+    return Shard("npy", integers(candidate.file, candidate.head))
+
+
+def integers(file: File, head: bytes) -> Extent:
+    """The array in `file`, which begins with `head`."""
+    version = head[6:8]
+    if not head.startswith(MAGIC) or version not in (b"\1\0", b"\2\0", b"\3\0"):
+        raise _damaged(file, "it does not begin with the magic number and a version from 1.0 to 3.0")
+    start = 10 if version == b"\1\0" else 12
+    offset = start + int.from_bytes(head[8:start], "little")
+    if offset > file.size:
+        raise DataError(
+            f"{file.name} is a cut-off .npy file: its header takes {offset:,} bytes, but the file has "
+            f"{file.size:,}. {COPY_AGAIN}"
+        )
+    if offset > _LONGEST_HEADER:
+        raise _damaged(file, f"its header claims {offset:,} bytes")
+    header = head[:offset] if offset <= len(head) else file.read(0, offset)
+    if usual := _USUAL.fullmatch(header, start):
+        shape, dtype = (int(usual[2]),), np.dtype(usual[1].decode())
+    else:
+        shape, dtype = _parse(file, header)
+    if dtype.hasobject:
+        raise DataError(
+            f"{file.name} holds pickled Python objects, which are never loaded. Join the documents with "
+            "np.concatenate and save that array"
+        )
+    if dtype.kind not in "iu":
+        raise DataError(
+            f"{file.name} holds {dtype}, and ids must be integers. Save them with .astype(np.int32)"
+        )
+    if len(shape) != 1:
+        raise DataError(
+            f"{file.name} has the shape {shape}, and a token file must have one dimension. Save it with "
+            ".reshape(-1), or pass np.load(path, mmap_mode='r').reshape(-1) in place of a corpus"
+        )
+    return ids_to_the_end(file, offset, shape[0], dtype, "its .npy header")
+
+
+def _parse(file: File, header: bytes) -> tuple[tuple[int], np.dtype]:
+    read = np.lib.format.read_array_header_1_0 if header[6] == 1 else np.lib.format.read_array_header_2_0
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            shape, _, dtype = read(io.BytesIO(header[8:]))
+    except Exception:  # It goes through Python's own parser, which raises errors of many kinds.
+        raise _damaged(file, "its header cannot be read") from None
+    return shape, dtype  # type: ignore[return-value]
+
+
+def _damaged(file: File, cause: str) -> DataError:
+    return DataError(f"{file.name} is a damaged or cut-off .npy file: {cause}. {COPY_AGAIN}")

@@ -1,0 +1,113 @@
+"""Ids with no header, as nanoGPT and OLMo write them. Their width must be given, or be plain to see."""
+
+import struct
+import warnings
+
+import numpy as np
+
+from jaxloader.corpus.files import EDGE, File, Request
+from jaxloader.corpus.formats import gob, llmc, megatron, npy
+from jaxloader.corpus.formats.candidate import COPY_AGAIN, Candidate
+from jaxloader.corpus.formats.foreign import foreign_kind
+from jaxloader.corpus.shards import Extent, Shard
+from jaxloader.errors import DataError
+
+UINT16, UINT32 = np.dtype("<u2"), np.dtype("<u4")
+
+_TINY = 16  # The high half of a uint32 id, as ids stay under 2^20.
+_ENOUGH = 12  # Ids that speak for uint32. Chance would do that for 1 uint16 file in 2^12, at the very most.
+_STARTS = (npy.MAGIC, megatron.MAGIC, *(struct.pack("<i", magic) for magic in llmc.STREAMS))
+
+
+class WeakEvidence(DataError):
+    """A raw file is too short or too even to show its width. It may be any of `plausible`."""
+
+    plausible: tuple[np.dtype, ...] = ()
+
+
+def open_shard(candidate: Candidate) -> Shard:
+    file, head, dtype = candidate.file, candidate.head, candidate.dtype
+    if not file.size:
+        raise DataError(f"{file.name} is empty: it has 0 bytes. {COPY_AGAIN}")
+    if kind := foreign_kind(file, head, None if dtype is None else dtype.itemsize):
+        raise DataError(f"{file.name} is {kind}")
+    if dtype is None:
+        _refuse_remnants(file, head)
+        dtype = _width(file)
+    elif dtype.itemsize == 2 and dtype.isnative and len(head) >= 256 and _verdict(head) is UINT32:
+        warnings.warn(
+            f"{file.name} is read as {dtype}, but every second id is tiny, as if it held uint32", stacklevel=2
+        )
+    if file.size % dtype.itemsize:
+        raise DataError(
+            f"{file.name} has {file.size:,} bytes, which is not a whole number of {dtype.name} ids of "
+            f"{dtype.itemsize} bytes. If it was cut off, copy it again; if its ids are of another type, pass dtype="
+        )
+    return Shard("raw", Extent(file, 0, file.size // dtype.itemsize, dtype))
+
+
+def _refuse_remnants(file: File, head: bytes) -> None:
+    if any(start.startswith(head) for start in _STARTS):
+        raise DataError(
+            f"{file.name} is cut off: it has only the first {file.size} bytes of a header. {COPY_AGAIN}"
+        )
+    if gob.looks_like_gob(head):
+        raise DataError(
+            f"{file.name} looks like a Go gob that is damaged, cut off, or not one slice of integers. Encode "
+            "one []int; if it does hold raw ids, pass dtype="
+        )
+
+
+def _width(file: File) -> np.dtype:
+    if file.size % 2:
+        raise DataError(
+            f"{file.name} has {file.size:,} bytes, an odd number, so it cannot be whole uint16 or uint32 ids. "
+            "If it was cut off, copy it again; if each id is one byte, pass dtype='uint8'"
+        )
+    for places in (3, 64):
+        sample = _sample(file, places)
+        if (dtype := _verdict(sample)) is not None:
+            break
+    words = np.frombuffer(sample, "<u4", len(sample) // 4)
+    if dtype is UINT32 and not words[1::2].any():
+        raise DataError(
+            f"{file.name} has no header, and every second uint32 in it is 0, as if its ids took 8 bytes. Pass "
+            "dtype='int64', or the type that they have"
+        )
+    if dtype is not None:
+        return dtype
+    error = WeakEvidence(
+        f"{file.name} has no header, and its {file.size:,} bytes do not show how wide its ids are. Pass "
+        "dtype='uint16' or dtype='uint32', whichever it was written with"
+    )
+    high = words >> 16
+    if high.any() or not words.any() or file.size % 4:
+        error.plausible += (UINT16,)
+    if not (high >= _TINY).any():
+        error.plausible += (UINT32,)
+    raise error
+
+
+def _sample(file: File, places: int) -> bytes:
+    """Stretches from all over the file, each at a multiple of 8 bytes."""
+    if file.size <= places * EDGE:
+        return file.read(0, file.size)
+    sample = memoryview(bytearray(places * EDGE))
+    offsets = (place * (file.size - EDGE) // (places - 1) // 8 * 8 for place in range(places))
+    file.fill([Request(file, at, sample[i * EDGE : (i + 1) * EDGE]) for i, at in enumerate(offsets)])
+    return bytes(sample)
+
+
+def _verdict(sample: bytes) -> np.dtype | None:
+    """The width, if the evidence is one-sided: the halves of each 4 bytes are alike, or the high one is tiny."""
+    halves = np.frombuffer(sample, "<u2", len(sample) // 4 * 2)
+    low, high = halves[::2], halves[1::2]
+    lows, highs = np.count_nonzero(low >= _TINY), np.count_nonzero(high >= _TINY)
+    if not highs:
+        return UINT32 if lows >= _ENOUGH else None
+    if min(lows, highs) < 2 or max(lows, highs) > 2 * min(lows, highs) + 4:
+        return None
+    # Ids past 2^20, or floats, have large high halves too, but of another size than their low halves.
+    bits = np.log2(halves.astype(np.float32) + 1)
+    gap = abs(float(bits[::2].sum() - bits[1::2].sum())) / len(low)
+    return UINT16 if gap < 1 + 16 / len(low) ** 0.5 else None

@@ -1,0 +1,50 @@
+"""Options that several commands share."""
+
+import argparse
+import json
+import re
+from typing import Any
+
+
+def positive(text: str) -> int:
+    """An argument that is a whole number above 0."""
+    if not re.fullmatch(r"[0-9]{1,18}", text) or not int(text):
+        raise argparse.ArgumentTypeError(f"must be a whole number above 0, not {text!r}")
+    return int(text)
+
+
+def size(text: str) -> int:
+    """An argument that is a size, such as 4096, 64K, 256M or 2G."""
+    match = re.fullmatch(r"([0-9]{1,12})(?:([KMG])I?)?B?", text.upper())
+    if not match or not int(match[1]):
+        raise argparse.ArgumentTypeError(f"must be a size such as 64K, 256M or 2G, not {text!r}")
+    return int(match[1]) * 1024 ** " KMG".index(match[2] or " ")
+
+
+def add_dtype(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--dtype",
+        choices=[f"{sign}int{bits}" for sign in ("u", "") for bits in (8, 16, 32, 64)],
+        metavar="DTYPE",
+        help="the type of the ids in a raw file whose content leaves it in doubt: uint16, uint32, ...",
+    )
+
+
+def add_storage_options(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--storage-options",
+        type=_json_object,
+        metavar="JSON",
+        help="settings for the fsspec filesystem of URLs, such as '{\"anon\": true}'",
+    )
+
+
+def _json_object(text: str) -> dict[str, Any]:
+    try:
+        value = json.loads(text)
+    except (ValueError, RecursionError):
+        value = None
+    if not isinstance(value, dict):
+        # The text may hold keys, so it is not repeated.
+        raise argparse.ArgumentTypeError("must be a JSON object, such as '{\"anon\": true}'")
+    return value

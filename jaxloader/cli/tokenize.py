@@ -1,0 +1,73 @@
+"""Encode text files or records into a corpus folder.
+
+A record, or a whole text file, is one document, closed by the end id. Files named
+.jsonl, .json, .csv, .tsv or .parquet hold records; any may be gzip or zstd compressed.
+After a failure, the same command goes on from the finished shards.
+
+examples:
+  jaxloader tokenize books/ --tokenizer bytes --out corpus
+  jaxloader tokenize 'web/*.jsonl.zst' --tokenizer openai-community/gpt2 --out corpus
+  jaxloader tokenize s3://raw/code --field content --tokenizer tokenizer.model \\
+      --out s3://tokens/code --ray auto
+"""
+
+import argparse
+import os
+
+import jaxloader as jl
+from jaxloader.cli import options
+from jaxloader.terminal import printable
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("inputs", nargs="+", metavar="INPUT", help="a file, folder, glob or URL")
+    parser.add_argument(
+        "--tokenizer",
+        required=True,
+        metavar="SPEC",
+        help='a SentencePiece .model, a tokenizer.json, a folder, a hub name, or "bytes"',
+    )
+    parser.add_argument("--out", required=True, metavar="DIR", help="the folder or URL to write")
+    parser.add_argument(
+        "--field", default="text", help="the field that holds a record's text (default: text)"
+    )
+    parser.add_argument(
+        "--eos", metavar="TOKEN", help="the end token, as its id or spelling (default: the tokenizer's own)"
+    )
+    parser.add_argument(
+        "--workers", type=options.positive, metavar="N", help="how many cores to use (default: all)"
+    )
+    parser.add_argument("--ray", metavar="ADDRESS", help='work on this Ray cluster: HOST:PORT, or "auto"')
+    parser.add_argument(
+        "--skip-bad", action="store_true", help="skip and count bad lines, instead of stopping"
+    )
+    parser.add_argument(
+        "--overwrite", action="store_true", help="replace the corpus in DIR; other files there are kept"
+    )
+    parser.add_argument(
+        "--shard-size",
+        type=options.size,
+        metavar="SIZE",
+        help="the text in one shard, such as 256M (default: grows with the input)",
+    )
+    options.add_storage_options(parser)
+
+
+def run(args: argparse.Namespace) -> None:
+    if args.workers and not args.ray:
+        # Hugging Face tokenizers work in one pool for the whole process, which only its owner may size.
+        os.environ.setdefault("RAYON_NUM_THREADS", str(args.workers))
+    eos = int(args.eos) if args.eos and args.eos.isdecimal() else args.eos
+    summary = jl.tokenize(
+        args.inputs,
+        jl.load_tokenizer(args.tokenizer, eos=eos),
+        args.out,
+        field=args.field,
+        workers=args.workers,
+        ray=args.ray,
+        skip_bad=args.skip_bad,
+        overwrite=args.overwrite,
+        shard_size=args.shard_size,
+        storage_options=args.storage_options,
+    )
+    print(printable(str(summary)))

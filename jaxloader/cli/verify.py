@@ -1,0 +1,24 @@
+"""Check every checksum of a corpus folder.
+
+Each file that is damaged or missing is named, and the exit status is then 1.
+
+examples:
+  jaxloader verify corpus
+  jaxloader verify s3://tokens/web
+"""
+
+import argparse
+
+import jaxloader as jl
+from jaxloader.cli import options
+from jaxloader.terminal import printable
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("path", metavar="DIR", help="a corpus folder or its URL")
+    options.add_storage_options(parser)
+
+
+def run(args: argparse.Namespace) -> None:
+    summary = jl.verify(args.path, storage_options=args.storage_options)
+    print(printable(f"{summary}. Every checksum is right."))

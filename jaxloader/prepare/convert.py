@@ -1,0 +1,204 @@
+"""Token files in one format become token files in another."""
+
+import os
+import shutil
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from jaxloader.arguments import INT32_MAX, choice, flag
+from jaxloader.corpus.corpus import Corpus, as_corpus
+from jaxloader.corpus.load import load_tokens
+from jaxloader.corpus.manifest import MANIFEST_NAME, Manifest, Shard
+from jaxloader.errors import DataError
+from jaxloader.prepare import destination, writers
+from jaxloader.prepare.folders import Folder, open_file, open_folder, text_of
+from jaxloader.prepare.shards import ShardWriter, checksum, id_dtype
+from jaxloader.prepare.summary import Summary, counted, summarize
+from jaxloader.prepare.verification import read_manifest
+from jaxloader.terminal import progress
+from jaxloader.text.records.places import warn
+
+FORMATS = ("jaxloader", "raw", "npy", "llmc", "megatron", "gob")
+_BLOCK = 1 << 20
+_SHARD_TOKENS = 1 << 28
+
+
+def convert(
+    src: Any,
+    dst: str | os.PathLike[str],
+    to: str,
+    *,
+    dtype: Any = None,
+    overwrite: bool = False,
+    storage_options: Mapping[str, Any] | None = None,
+) -> Summary:
+    """Writes the ids of `src` in another format, streaming them. The output appears whole or not at all.
+
+    Ids are stored in 16 bits if they all fit, else in 32. Only "jaxloader" and "megatron" can hold document
+    ends; the other formats warn that they drop them.
+
+    Args:
+        src: anything that `load_tokens` opens, a corpus, or an array of ids.
+        dst: the file or URL to write: a folder for "jaxloader", and for "megatron" the name before `.bin`
+            and `.idx`.
+        to: "jaxloader", "raw", "npy", "llmc", "megatron" or "gob".
+        dtype: the type of the ids in a raw `src` whose content leaves it in doubt.
+        overwrite: replace what is at `dst`.
+        storage_options: settings for the fsspec filesystem of URLs.
+
+    Returns:
+        A summary, with `path`, `dtype`, `tokens` and `documents`.
+    """
+    to, overwrite, dst = choice("to", to, FORMATS), flag("overwrite", overwrite), text_of(dst)
+    first = src[0] if isinstance(src, list | tuple) and src else src
+    named = isinstance(first, str | os.PathLike)
+    corpus = load_tokens(src, dtype, storage_options=storage_options) if named else as_corpus(src)
+    if not len(corpus):
+        raise DataError("There are no tokens to convert.")
+    if to != "jaxloader":
+        return _to_files(corpus, dst, to, overwrite, storage_options)
+    folder = open_folder(dst, storage_options, to_write=True)
+    source = open_folder(src, storage_options) if named and first is src else None
+    with destination.writing(folder, overwrite) as lock:
+        if source and corpus._format == "jaxloader" and source.exists(MANIFEST_NAME):
+            manifest = _copy(source, folder)
+        else:
+            width = _width(corpus)
+            manifest = Manifest(
+                dtype=width.name, tokenizer=None, shards=tuple(_shards(corpus, folder, width))
+            )
+        destination.finish(lock, manifest)
+    return summarize(folder.location, manifest)
+
+
+@dataclass(frozen=True)
+class _Blocks:
+    """A long sequence as arrays, which can be iterated many times."""
+
+    sequence: Any
+    activity: str
+    unit: str = " tokens"
+
+    def __iter__(self) -> Iterator[np.ndarray]:
+        with progress(self.activity, len(self.sequence), self.unit) as bar:
+            for start in range(0, len(self.sequence), _BLOCK):
+                block = self.sequence[start : start + _BLOCK]
+                yield block
+                bar.update(len(block))
+
+
+def _width(corpus: Corpus) -> np.dtype:
+    """The type that holds every id. Raises for a number that is no id."""
+    if corpus.dtype in (np.uint8, np.uint16):
+        return id_dtype(0)
+    largest = start = 0
+    for block in _Blocks(corpus, "checking"):
+        largest = max(largest, int(block.max()))
+        if largest > INT32_MAX or block.min() < 0:
+            at = int(np.argmax((block < 0) | (block > INT32_MAX)))
+            raise DataError(
+                f"{corpus._spans(start + at, start + at + 1)[0]} holds {block[at]}, but an id must be from 0 "
+                f"to {INT32_MAX:,}. If the file is raw, check its dtype."
+            )
+        start += len(block)
+    return id_dtype(largest)
+
+
+def _copy(source: Folder, folder: Folder) -> Manifest:
+    """Copies a corpus folder as it is, so that it keeps its tokenizer and the names of its documents."""
+    manifest = read_manifest(source)
+    with progress("copying", manifest.tokens, " tokens") as bar:
+        for shard in manifest.shards:
+            for name, expected in shard.sha256.items():
+                if not destination.is_ours(name) and folder.exists(name):
+                    raise FileExistsError(f"{folder.name_of(name)} is in the way. Choose another folder.")
+                with source.open(name) as file, folder.draft() as draft:
+                    shutil.copyfileobj(file, draft, _BLOCK)
+                    draft.seek(0)
+                    if checksum(draft) != expected:
+                        raise DataError(f"{source.name_of(name)} is damaged. Run `jaxloader verify` on it.")
+                    folder.publish(draft, name)
+            bar.update(shard.tokens)
+    return manifest
+
+
+def _shards(corpus: Corpus, folder: Folder, dtype: np.dtype) -> Iterator[Shard]:
+    """Writes shards of about `_SHARD_TOKENS`, cut at the ends of documents."""
+    ends, nothing = corpus.document_ends, np.empty(0, np.int64)
+    start = first = index = 0
+    with progress("writing", len(corpus), " tokens") as bar:
+        while start < len(corpus):
+            stop, last = min(start + _SHARD_TOKENS, len(corpus)), 0
+            with ShardWriter(folder, dtype) as writer:
+                if ends is not None:
+                    stop = ends[int(ends._search(np.array([stop - 1]))[0])]
+                    last = int(ends._search(np.array([stop]))[0])
+                    for at in range(first, last, _BLOCK):
+                        writer.add(nothing, ends[at : min(at + _BLOCK, last)] - start)
+                for at in range(start, stop, _BLOCK):
+                    writer.add(ids := corpus[at : min(at + _BLOCK, stop)], nothing)
+                    bar.update(len(ids))
+                yield writer.publish(0, index)
+            start, first, index = stop, last, index + 1
+
+
+def _to_files(
+    corpus: Corpus, dst: str, to: str, overwrite: bool, options: Mapping[str, Any] | None
+) -> Summary:
+    if to == "megatron":
+        dst = (dst[:-4] if dst.endswith((".bin", ".idx")) else dst) + ".bin"
+    folder, name = open_file(dst, options)
+    index = os.path.splitext(name)[0] + ".idx"
+    _check_room(
+        corpus, folder, [name, index] if to == "megatron" else [name], [index, f"{name}.index"], overwrite
+    )
+
+    width, ends, ids = _width(corpus), corpus.document_ends, _Blocks(corpus, "writing")
+    if to == "megatron" and ends is None:
+        warn("The source has no document ends, so the Megatron index holds it as one document.")
+    elif to != "megatron" and ends is not None:
+        warn(
+            f"The format {to} cannot hold document ends, so those of {counted(len(ends), 'document')} are "
+            "dropped. The formats jaxloader and megatron keep them."
+        )
+    documents = None
+    with folder.draft() as draft:
+        if to == "gob":
+            writers.write_gob(draft, ids, len(corpus))
+        else:
+            header = {"npy": writers.npy_header, "llmc": writers.llmc_header}.get(to)
+            draft.write(header(width, len(corpus)) if header else b"")
+            writers.write_ids(draft, ids, width)
+        if to == "megatron":
+            bounds = np.array([len(corpus)]) if ends is None else ends
+            documents = len(bounds)
+            with folder.draft() as index_draft:
+                writers.write_megatron_index(index_draft, _Blocks(bounds, "indexing", " documents"), width)
+                # An index alone does not open, but ids alone would, as raw ones: they go first and come last.
+                folder.delete([name] if overwrite else [])
+                folder.publish(index_draft, index, replace=overwrite)
+        folder.publish(draft, name, replace=overwrite)
+    stored = "int" if to == "gob" else "int32" if to == "megatron" and width == np.uint32 else width.name
+    return Summary(path=folder.name_of(name), dtype=stored, tokens=len(corpus), documents=documents)
+
+
+def _check_room(
+    corpus: Corpus, folder: Folder, names: Sequence[str], side_files: Sequence[str], overwrite: bool
+) -> None:
+    for name in names:
+        if not folder.exists(name):
+            continue
+        path = folder.name_of(name)
+        if os.path.realpath(path) in {os.path.realpath(shard.tokens.file.name) for shard in corpus._shards}:
+            raise FileExistsError(f"{path} is a part of the source. Choose another name.")
+        if not overwrite:
+            raise FileExistsError(f"{path} exists. Choose another name, or pass {destination.OVERWRITE}.")
+    for name in side_files:
+        if name not in names and folder.exists(name):
+            raise FileExistsError(
+                f"{folder.name_of(name)} would be taken for the index of the new file. Remove it, or choose "
+                "another name."
+            )

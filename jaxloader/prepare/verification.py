@@ -1,0 +1,71 @@
+"""Checking a corpus folder against its manifest."""
+
+import os
+from collections.abc import Mapping
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any
+
+from jaxloader.corpus.load import load_tokens
+from jaxloader.corpus.manifest import MANIFEST_NAME, UNFINISHED_NAME, Manifest, parse_manifest
+from jaxloader.errors import DataError
+from jaxloader.prepare.folders import Folder, open_folder
+from jaxloader.prepare.shards import checksum
+from jaxloader.prepare.summary import Summary, counted, summarize
+from jaxloader.terminal import progress
+
+_THREADS = 8
+_NAMED = 20
+
+
+def verify(path: str | os.PathLike[str], *, storage_options: Mapping[str, Any] | None = None) -> Summary:
+    """Reads every file of a corpus folder and compares its checksum with the manifest's.
+
+    Returns a summary, like `tokenize`. Raises `DataError`, naming the files, if any is damaged or missing.
+    """
+    folder = open_folder(path, storage_options)
+    manifest = read_manifest(folder)
+    if found := faults(folder, manifest):
+        more = [f"and {len(found) - _NAMED:,} more"] if len(found) > _NAMED else []
+        raise DataError(
+            "\n  ".join([f"{folder} has {counted(len(found), 'bad file')}:", *found[:_NAMED], *more])
+            + "\nRestore from a copy, or make the corpus again with --overwrite."
+        )
+    load_tokens(path, storage_options=storage_options)  # It compares the manifest's counts with the files.
+    return summarize(folder.location, manifest)
+
+
+def read_manifest(folder: Folder) -> Manifest:
+    """The manifest of a folder that must have one."""
+    if (data := folder.read(MANIFEST_NAME)) is not None:
+        return parse_manifest(data, folder.name_of(MANIFEST_NAME))
+    names = folder.names()
+    if UNFINISHED_NAME in names:
+        raise DataError(f"{folder} is unfinished. Run the command that began it again, to go on.")
+    raise (DataError if names else FileNotFoundError)(
+        f"{folder} is not a corpus folder: there is no {folder.name_of(MANIFEST_NAME)}. Only a folder "
+        "written by `jaxloader tokenize` or `jaxloader convert` has checksums."
+    )
+
+
+def faults(folder: Folder, manifest: Manifest) -> list[str]:
+    """What is wrong with each file that is not as the manifest says."""
+
+    def fault(name: str, expected: str) -> str | None:
+        try:
+            with folder.open(name) as file:
+                found = checksum(file)
+        except FileNotFoundError:
+            return f"{name} is missing"
+        return None if found == expected else f"{name} has the checksum {found[:12]}, not {expected[:12]}"
+
+    pool = ThreadPoolExecutor(_THREADS, thread_name_prefix="jaxloader-verify")
+    try:
+        checks = [[pool.submit(fault, *item) for item in shard.sha256.items()] for shard in manifest.shards]
+        found = []
+        with progress("verifying", manifest.tokens, " tokens") as bar:
+            for shard, futures in zip(manifest.shards, checks, strict=True):
+                found += [text for future in futures if (text := future.result())]
+                bar.update(shard.tokens)
+        return found
+    finally:
+        pool.shutdown(cancel_futures=True)

@@ -21,6 +21,7 @@ class RowDataset(abc.ABC):
     """
 
     context_len: int
+    _pad_id: int = 0
 
     @abc.abstractmethod
     def __len__(self) -> int: ...
@@ -40,6 +41,14 @@ class RowDataset(abc.ABC):
 
         It is stored in iterator state, so its keys and the way that its values are computed never change.
         """
+
+    def _real_lengths(self, indices: np.ndarray) -> np.ndarray:
+        """How many inputs of each row come before its padding. Asked of rows without segment ids."""
+        return np.full(len(indices), self.context_len)
+
+    def _no_rows(self) -> Rows | RowPairs:
+        """An empty read, which shows the structure and dtypes of every read."""
+        return self._rows(np.empty(0, np.int64))
 
     def __getitem__(self, index: int) -> Any:
         rows = self._rows(np.array([position(index, len(self))], np.int64))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
@@ -14,6 +15,7 @@ class Rows(NamedTuple):
     """Rows along any leading axes, in any integer dtypes of at most 32 bits, with every id within int32.
 
     Without `labels`, `ids` holds windows of `context_len + 1`, from which inputs and labels are both cut.
+    Segment ids and positions are then as wide, and a label from another segment than its input is masked.
     With them, `ids` holds the inputs, and a label that is not learned is `ignored(labels.dtype)`.
     """
 
@@ -45,10 +47,26 @@ def widen(rows: Rows | RowPairs) -> Any:
     if isinstance(rows, RowPairs):
         return Pair(widen(rows.chosen), widen(rows.rejected))
     if rows.labels is None:
-        inputs, labels = rows.ids[..., :-1], rows.ids[..., 1:]
+        labels = rows.ids[..., 1:]
+        learned = (
+            None if rows.segment_ids is None else rows.segment_ids[..., 1:] == rows.segment_ids[..., :-1]
+        )
+        rows = jax.tree.map(lambda leaf: leaf[..., :-1], rows)
     else:
-        xp = rows.labels.__array_namespace__()
-        learned = rows.labels != rows.labels.dtype.type(ignored(rows.labels.dtype))
-        inputs, labels = rows.ids, xp.where(learned, rows.labels.astype(np.int32), IGNORE_INDEX)
-    batch = Batch(inputs, labels, segment_ids=rows.segment_ids, positions=rows.positions)
+        labels = rows.labels
+        learned = labels != labels.dtype.type(ignored(labels.dtype))
+    if learned is not None:
+        labels = labels.__array_namespace__().where(learned, labels.astype(np.int32), IGNORE_INDEX)
+    batch = Batch(rows.ids, labels, segment_ids=rows.segment_ids, positions=rows.positions)
     return jax.tree.map(lambda leaf: leaf.astype(np.int32), batch)
+
+
+def map_rows(function: Callable[[Rows], Any], rows: Rows | RowPairs) -> Any:
+    """Applies `function` to the rows, or to each side of a pair."""
+    return RowPairs(*map(function, rows)) if isinstance(rows, RowPairs) else function(rows)
+
+
+def spelled_out(rows: Rows) -> Rows:
+    """The same rows in int32 and with labels, a form that can hold any row."""
+    batch = widen(rows)
+    return Rows(batch.inputs, batch.labels, batch.segment_ids, batch.positions)

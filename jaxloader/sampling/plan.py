@@ -88,10 +88,10 @@ class Plan:
         steps, row = divmod(position - first, size)
         return start + steps, row
 
-    def real_rows(self, step: int) -> int:
-        """The rows of `step` that are not past the end."""
+    def rows_in(self, step: int, filled: bool) -> int:
+        """The size of `step`, given whether a last batch is `filled` up or comes short."""
         size = self.batch_size.at(step)
-        return size if self.rows is None else min(size, self.rows - self.position(step))
+        return size if filled or self.rows is None else min(size, self.rows - self.position(step))
 
     def alike_until(self, step: int) -> int:
         """The first step after `step` with another number of real rows, or the end."""

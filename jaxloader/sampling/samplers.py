@@ -33,8 +33,7 @@ def sequential_indices(n: int, batch_size: int, seed: Any, step: Any) -> Any:
     >>> sequential_indices(5, 3, seed=0, step=1).tolist()
     [3, 4, 0]
     """
-    n, _, place, shape = _locate(n, batch_size, seed, step)
-    return place.offset.reshape(shape)
+    return sample("sequential", n, batch_size, seed, step)
 
 
 def shuffled_indices(n: int, batch_size: int, seed: Any, step: Any) -> Any:
@@ -43,8 +42,7 @@ def shuffled_indices(n: int, batch_size: int, seed: Any, step: Any) -> Any:
     >>> sorted(shuffled_indices(5, 5, seed=0, step=7).tolist())
     [0, 1, 2, 3, 4]
     """
-    n, seed, place, shape = _locate(n, batch_size, seed, step)
-    return permute(place.offset, n, make_key(Use.SHUFFLE, seed, place.high, place.low)).reshape(shape)
+    return sample("shuffled", n, batch_size, seed, step)
 
 
 def random_indices(n: int, batch_size: int, seed: Any, step: Any) -> Any:
@@ -53,9 +51,7 @@ def random_indices(n: int, batch_size: int, seed: Any, step: Any) -> Any:
     >>> random_indices(1000, 4, seed=0, step=np.arange(3)).shape
     (3, 4)
     """
-    # Each position is an epoch of its own, and takes the first index of that epoch's order.
-    n, seed, place, shape = _locate(n, batch_size, seed, step, epoch_length=1)
-    return permute(place.offset, n, make_key(Use.RANDOM, seed, place.high, place.low)).reshape(shape)
+    return sample("random", n, batch_size, seed, step)
 
 
 SAMPLERS: dict[str, Sampler] = {
@@ -71,10 +67,8 @@ def shuffled_offset(n: int, seed: int, epoch: int, index: int) -> int:
     return int(permute(np.array([index]), n, key, inverse=True)[0])
 
 
-def _locate(
-    n: Any, batch_size: Any, seed: Any, step: Any, epoch_length: int | None = None
-) -> tuple[int, Any, _Place, tuple[int, ...]]:
-    """Checks a sampler's arguments. Gives n, the seed, each row's place along one axis, and their shape."""
+def sample(order: str, n: Any, batch_size: Any, seed: Any, step: Any, skip: int = 0) -> Any:
+    """The sampler named `order`, with step 0 beginning `skip` positions into the stream."""
     n = integer("n", n, 1, MAX_SIZE)
     batch_size = integer("batch_size", batch_size, 1, INT32_MAX)
     traced_seed, traced_step = _is_jax(seed), _is_jax(step)
@@ -90,10 +84,15 @@ def _locate(
         seed = seed_value(seed)
     step = _checked("step", step, MAX_POSITION // batch_size - 1)
     divide = _divide_traced if traced_step else _divide_on_host
-    place = divide(step.reshape(-1, 1), batch_size, epoch_length or n)
+    # In the random order each position is an epoch of its own, and takes the first index of its shuffle.
+    high, low, indices = divide(step.reshape(-1, 1), batch_size, skip, 1 if order == "random" else n)
     if traced_seed and not traced_step:
-        place = place._replace(offset=seed.__array_namespace__().asarray(place.offset.astype(np.int32)))
-    return n, seed, place, (*step.shape, batch_size)
+        indices = seed.__array_namespace__().asarray(indices.astype(np.int32))
+    if order != "sequential":
+        indices = permute(
+            indices, n, make_key(Use.RANDOM if order == "random" else Use.SHUFFLE, seed, high, low)
+        )
+    return indices.reshape(*step.shape, batch_size)
 
 
 def _is_jax(value: Any) -> bool:
@@ -118,16 +117,16 @@ def _halves(values: np.ndarray) -> tuple[Words, Words]:
     return (values >> 32).astype(np.uint32), values.astype(np.uint32)
 
 
-def _divide_on_host(steps: np.ndarray, batch_size: int, n: int) -> _Place:
-    positions = (steps.astype(np.int64) * batch_size + np.arange(batch_size)).ravel()
+def _divide_on_host(steps: np.ndarray, batch_size: int, skip: int, n: int) -> _Place:
+    positions = (steps.astype(np.int64) * batch_size + np.arange(skip, skip + batch_size)).ravel()
     epochs = positions // n
     if epochs.size and epochs.min() == epochs.max():
         epochs = epochs[:1]  # One key then serves every row.
     return _Place(*_halves(epochs), positions - epochs * n)
 
 
-def _divide_traced(steps: Any, batch_size: int, n: int) -> _Place:
-    """Divides `step * batch_size + row` by n in 32-bit words, by adding up the step's bits' shares."""
+def _divide_traced(steps: Any, batch_size: int, skip: int, n: int) -> _Place:
+    """Divides `skip + step * batch_size + row` by n in 32-bit words, by adding up the step's bits' shares."""
     import jax
     import jax.numpy as jnp
 
@@ -142,10 +141,13 @@ def _divide_traced(steps: Any, batch_size: int, n: int) -> _Place:
         is_set = ((steps >> bit.astype(steps.dtype)) & 1).astype(np.uint32)
         return add(total, _Place(*(words[bit] * is_set for words in shares)))
 
-    quotients = [divmod(batch_size << bit, n) for bit in range(8 * steps.dtype.itemsize)]
-    shares = jnp.asarray(np.array([(q >> 32 & 2**32 - 1, q % 2**32, r) for q, r in quotients], np.uint32).T)
+    def divided(position: int) -> np.ndarray:
+        return np.array([*divmod(position // n % 2**64, 2**32), position % n], np.uint32)
+
+    bits = 8 * steps.dtype.itemsize
+    shares = jnp.asarray(np.stack([divided(batch_size << bit) for bit in range(bits)], axis=1))
     zero = (steps & 0).astype(np.uint32)
-    first = jax.lax.fori_loop(0, len(quotients), add_bit, _Place(zero, zero, zero))
+    first = jax.lax.fori_loop(0, bits, add_bit, _Place(*(zero + word for word in divided(skip))))
     rows = jnp.arange(batch_size, dtype=np.uint32)
     high, low, offset = add(first, _Place(np.uint32(0), rows // n, rows % n))
     return _Place(high.ravel(), low.ravel(), offset.ravel().astype(np.int32))

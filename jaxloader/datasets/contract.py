@@ -1,0 +1,40 @@
+"""What counts as a dataset."""
+
+from collections.abc import Mapping
+from os import PathLike
+from typing import Any
+
+from jaxloader.corpus.corpus import Corpus
+from jaxloader.datasets.tokens import TokenDataset
+from jaxloader.errors import DataError
+from jaxloader.sampling.samplers import MAX_SIZE
+
+
+def check_dataset(data: Any, name: str) -> None:
+    """Refuses what a loader cannot draw rows from. `name` begins the message."""
+    if isinstance(data, Corpus):
+        raise TypeError(f"{name} is a corpus. Cut it into rows first: TokenDataset(corpus, context_len).")
+    if isinstance(data, str | bytes | PathLike):
+        raise TypeError(
+            f"{name} is a path or text. Open it first: TokenDataset(load_tokens(path), context_len)."
+        )
+    if isinstance(data, Mapping) and data and 0 not in data:
+        raise TypeError(
+            f"{name} is a mapping with the keys {list(data)[:5]}. Pass one of its datasets, or mix(sources, weights)."
+        )
+    if not (hasattr(data, "__len__") and hasattr(data, "__getitem__")):
+        raise TypeError(
+            f"{name} must have len() and integer indexing, which {type(data).__name__} lacks. "
+            "If it is an iterable that fits in memory, pass list(it)."
+        )
+    if len(data) > MAX_SIZE:
+        raise ValueError(
+            f"{name} has over 2**62 rows. If it repeats for ever, leave the repeating to the loader."
+        )
+    if len(data) == 0 and isinstance(data, TokenDataset):
+        raise DataError(
+            f"{name} has no rows: its corpus holds {len(data.tokens):,} tokens, and a row with context_len "
+            f"{data.context_len} needs {data.context_len + 1}. Use more tokens or a smaller context_len."
+        )
+    if len(data) == 0:
+        raise DataError(f"{name} is empty: it has 0 rows to draw batches from.")

@@ -1,0 +1,89 @@
+"""Mixtures: recipes that a loader resolves."""
+
+from __future__ import annotations
+
+import math
+import numbers
+from collections.abc import Mapping
+from decimal import Decimal
+from fractions import Fraction
+from typing import Any
+
+import numpy as np
+
+from jaxloader.datasets.base import RowDataset
+from jaxloader.datasets.contract import check_dataset
+from jaxloader.datasets.rows import RowPairs
+from jaxloader.sampling.interleave import Shares
+from jaxloader.sampling.schedule import Stages, as_stages
+
+
+class Mixture:
+    """Named sources and their shares of the rows. It is endless and has no `len`. See `mix`."""
+
+    def __init__(self, sources: dict[str, Any], shares: Stages[Shares]) -> None:
+        self._sources = sources
+        self._shares = shares
+
+    def __repr__(self) -> str:
+        described = {
+            start: ", ".join(f"{name} {float(share) * 100:.4g}%" for name, share in shares.items())
+            for start, shares in self._shares.items()
+        }
+        return (
+            f"Mixture({'; '.join(f'from step {at:,}: ' * (at > 0) + text for at, text in described.items())})"
+        )
+
+
+def mix(sources: Mapping[str, Any], weights: Mapping[str, float] | Stages[Any]) -> Mixture:
+    """Interleaves datasets so that each has its share of the rows at every point of the stream.
+
+    Args:
+        sources: datasets by name. Each runs through its own epochs, in an order keyed by its name.
+        weights: a number for each name, on any scale, or `stages` of those. A name left out has weight 0.
+
+    >>> mix({"web": [1, 2, 3], "code": [4, 5]}, weights={"web": 7, "code": 3})
+    Mixture(code 30%, web 70%)
+    """
+    if not isinstance(sources, Mapping) or not all(isinstance(name, str) for name in sources):
+        raise TypeError('sources must be a dict from name to dataset, such as {"web": web, "code": code}')
+    if not sources:
+        raise ValueError("A mixture needs at least one source")
+    for name, data in sources.items():
+        if isinstance(data, Mixture):
+            raise TypeError(f"Source {name!r} is a mixture, and mixtures do not nest. List its sources here.")
+        check_dataset(data, f"Source {name!r}")
+    _check_rows_agree({name: data for name, data in sources.items() if isinstance(data, RowDataset)})
+    return Mixture(dict(sorted(sources.items())), as_stages(weights, lambda given: _shares(given, sources)))
+
+
+def _shares(weights: Any, sources: Mapping[str, Any]) -> Shares:
+    if not isinstance(weights, Mapping):
+        raise TypeError(f"weights must be a dict from source name to number, not {weights!r:.60}")
+    exact = {}
+    for name, weight in weights.items():
+        if name not in sources:
+            hint = " For a schedule, pass stages({step: weights})." if isinstance(name, int) else ""
+            raise ValueError(f"There is a weight for {name!r}, but the sources are {sorted(sources)}.{hint}")
+        if hasattr(weight, "__array__") and np.ndim(weight) == 0:
+            weight = np.asarray(weight)[()]
+        if isinstance(weight, bool) or not isinstance(weight, numbers.Real | Decimal):
+            raise TypeError(f"The weight of {name!r} must be a number, not {weight!r:.60}")
+        if not math.isfinite(weight) or weight < 0:
+            raise ValueError(f"The weight of {name!r} must be finite and at least 0, not {weight}")
+        # A float counts as the decimal that it prints as, so that 0.7 and 0.3 mix just as 7 and 3 do.
+        exact[name] = Fraction(str(weight))
+    if not (total := sum(exact.values())):
+        raise ValueError(f"At least one weight must be above 0, but the weights are {dict(weights)}")
+    return {name: weight / total for name, weight in sorted(exact.items()) if weight}
+
+
+def _check_rows_agree(sources: Mapping[str, RowDataset]) -> None:
+    lengths = {name: data.context_len for name, data in sources.items()}
+    if len(set(lengths.values())) > 1:
+        raise ValueError(f"Sources must agree in row length, but have {lengths}. Give them one context_len.")
+    pairs = [name for name, data in sources.items() if isinstance(data._no_rows(), RowPairs)]
+    if 0 < len(pairs) < len(sources):
+        raise ValueError(
+            f"Sources {pairs} give preference pairs and the others do not, so they cannot share a batch"
+        )

@@ -1,0 +1,27 @@
+"""Host memory that is cheap to fill and to hand to JAX."""
+
+import functools
+import math
+
+import numpy as np
+
+ALIGNMENT = 64
+"""JAX's CPU backend takes a buffer on this boundary as it is, and copies any other."""
+
+
+def aligned_empty(shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
+    """A fresh, uninitialised array that starts on an `ALIGNMENT` boundary."""
+    size = math.prod(shape) * dtype.itemsize
+    raw = np.empty(size + ALIGNMENT, np.uint8)
+    start = -raw.ctypes.data % ALIGNMENT
+    return raw[start : start + size].view(dtype).reshape(shape)
+
+
+@functools.cache
+def warm_allocator() -> None:
+    """Lets malloc reuse the memory of batches that were freed, instead of faulting in new pages for each.
+
+    glibc returns freed memory to the kernel once it exceeds twice the largest block freed so far, counting
+    blocks of up to 32 MiB. Freeing one such block, untouched, takes no memory and sets no option.
+    """
+    np.empty(31 * 2**20, np.uint8)

@@ -1,0 +1,100 @@
+"""What a `sharding` argument means: which part of a batch each of this process's devices holds."""
+
+from __future__ import annotations
+
+import functools
+import math
+from typing import Any
+
+import jax
+import numpy as np
+from jax.sharding import Mesh, NamedSharding, PartitionSpec, Sharding, SingleDeviceSharding
+
+
+def resolve(sharding: Any) -> Sharding | None:
+    """The user's argument as a `NamedSharding`, a `SingleDeviceSharding` or None."""
+    if isinstance(sharding, jax.Device):
+        sharding = SingleDeviceSharding(sharding)
+    elif isinstance(sharding, Mesh):
+        sharding = _rows_over(sharding)
+    if sharding is None:
+        return None
+    is_concrete = isinstance(sharding, NamedSharding) and isinstance(sharding.mesh, Mesh)
+    if not (is_concrete or isinstance(sharding, SingleDeviceSharding)):
+        raise TypeError(
+            f"sharding must be a Mesh, a NamedSharding(mesh, spec) on real devices, a Device or None, not {sharding!r:.100}"
+        )
+    if not sharding.addressable_devices:
+        raise ValueError(f"Process {jax.process_index()} holds none of the devices of {sharding}")
+    return sharding
+
+
+def _rows_over(mesh: Mesh) -> NamedSharding:
+    long = [name for name, size in mesh.shape.items() if size > 1]
+    if len(long) > 1:
+        raise ValueError(
+            f"The mesh {dict(mesh.shape)} has several axes that could take the rows. Say which: "
+            f"sharding=NamedSharding(mesh, PartitionSpec({long[0]!r})), or for all of them "
+            f"sharding=NamedSharding(mesh, PartitionSpec({tuple(long)!r}))."
+        )
+    return NamedSharding(mesh, PartitionSpec(*(long or mesh.axis_names[:1])))
+
+
+def mesh_axes(sharding: Sharding | None, axis: int) -> tuple[str, ...]:
+    """The names of the mesh axes that split one axis of a batch."""
+    if not isinstance(sharding, NamedSharding) or axis >= len(sharding.spec):
+        return ()
+    names = sharding.spec[axis]
+    return () if names is None else names if isinstance(names, tuple) else (names,)
+
+
+def parts(sharding: Sharding | None, axis: int) -> int:
+    """Into how many parts one axis of a batch is split."""
+    if not isinstance(sharding, NamedSharding):
+        return 1
+    return math.prod(sharding.mesh.shape[name] for name in mesh_axes(sharding, axis))
+
+
+def check_divides(sharding: Sharding | None, axis: int, size: int, what: str, way_out: str = "") -> None:
+    """Refuses a `size` that the mesh cannot split evenly along `axis`."""
+    if size % (count := parts(sharding, axis)):
+        above = size + -size % count
+        near = f"{above - count} or {above}" if above > count else above
+        raise ValueError(
+            f"{what} {size} cannot be divided among the {count} devices along {mesh_axes(sharding, axis)}. "
+            + (way_out or f"Use a multiple of {count}, such as {near}.")
+        )
+
+
+def check_row_length(sharding: Sharding | None, context_len: int) -> None:
+    """Refuses a sharding that does not fit arrays of [rows, context_len]."""
+    if isinstance(sharding, NamedSharding) and len(sharding.spec) > 2:
+        raise ValueError(
+            f"A batch has 2 axes, rows and tokens, but {sharding.spec} names {len(sharding.spec)}"
+        )
+    check_divides(sharding, 1, context_len, "context_len")
+
+
+def for_rank(sharding: Any, rank: int) -> Any:
+    """The sharding of an array's first `rank` axes. With none, it replicates."""
+    if isinstance(sharding, NamedSharding) and len(sharding.spec) > rank:
+        return sharding.update(spec=PartitionSpec(*sharding.spec[:rank]))
+    return sharding
+
+
+@functools.lru_cache(maxsize=256)
+def held_rows(sharding: Sharding | None, size: int) -> np.ndarray:
+    """The rows of a batch of `size` that this process's devices hold, each once, in rising order."""
+    rows = np.arange(size)
+    if sharding is not None:
+        indices = for_rank(sharding, 1).addressable_devices_indices_map((size,))
+        rows = np.unique(np.concatenate([rows[index] for index in indices.values()]))
+    rows.flags.writeable = False
+    return rows
+
+
+def among_held(sharding: Sharding | None, size: int, rows: slice) -> slice:
+    """Where one device's `rows` of the global batch lie among `held_rows`."""
+    start, stop, _ = rows.indices(size)
+    first = int(np.searchsorted(held_rows(sharding, size), start))
+    return slice(first, first + stop - start)

@@ -1,0 +1,267 @@
+"""The loader: an immutable value that knows every step of a run."""
+
+from __future__ import annotations
+
+import copy
+import dataclasses
+import functools
+from fractions import Fraction
+from typing import Any
+
+import grain
+
+from jaxloader.arguments import INT32_MAX, flag, integer, position, seed_value
+from jaxloader.datasets.base import RowDataset
+from jaxloader.datasets.contract import check_dataset
+from jaxloader.datasets.mixture import Mixture
+from jaxloader.datasets.tokens import TokenDataset
+from jaxloader.loading import layout
+from jaxloader.loading.collate import default_collate, list_collate, stack_collate
+from jaxloader.loading.explain import Explanation, explain
+from jaxloader.loading.feed import Feed, Scope
+from jaxloader.loading.iterator import LoaderIterator
+from jaxloader.loading.pipeline import Pipeline, Reader
+from jaxloader.loading.placement import Placer
+from jaxloader.loading.reading import RowReader
+from jaxloader.loading.resident import ResidentLoader, make_resident
+from jaxloader.loading.samples import Collator, SampleReader, Transform, all_built_in
+from jaxloader.loading.state import Run
+from jaxloader.sampling.keys import MAIN_SOURCE
+from jaxloader.sampling.plan import Plan
+from jaxloader.sampling.samplers import MAX_SIZE, Sampler, sequential_indices, shuffled_indices
+from jaxloader.sampling.schedule import Stages, as_stages
+
+MAX_WORKERS = 1024
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class DataLoader:
+    """Batches on the devices, each a pure function of the data, the seed and the step.
+
+    Args:
+        data: a dataset (anything with `len` and integer indexing), or a `mix`.
+        batch_size: the rows of a step over all devices and processes, or `stages` of that.
+        shuffle: draw every row once an epoch, in a new order each epoch.
+        seed: decides the order, and what `transform` draws. From 0 to 2**32 - 1.
+        sampler: in place of `shuffle`, a function `(n, batch_size, seed, step) -> indices`.
+        epochs: how many times each row comes. Without it the loader is endless.
+        drop_last: drop a last batch that is not full. Otherwise a built-in dataset fills it up with masked
+            rows, and any other gives it short.
+        sharding: a `Sharding`, a `Device`, a `Mesh` with one long axis, or None for the default device.
+        transform: `transform(row, rng)` changes each row before batching.
+        collate: turns a list of samples into a batch. The default is `stack_collate`.
+        workers: threads that prepare steps side by side, in place of one. They never change the order.
+        prefetch: how many steps may be prepared ahead. None chooses, and 0 starts no thread.
+        pin_memory: stage batches in page-locked memory, where the platform has it.
+
+    >>> loader = DataLoader(TokenDataset([0, 1, 2, 3, 4, 5], context_len=2), batch_size=2)
+    >>> x, y = loader.batch(1)
+    >>> x.tolist(), y.tolist()
+    ([[2, 3], [3, 4]], [[3, 4], [4, 5]])
+    """
+
+    data: Any
+    batch_size: int | Stages[int]
+    _: dataclasses.KW_ONLY
+    shuffle: bool = False
+    seed: int = 0
+    sampler: Sampler | None = None
+    epochs: int | None = None
+    drop_last: bool = False
+    sharding: Any = None
+    transform: Transform | None = None
+    collate: Collator | None = None
+    workers: int = 0
+    prefetch: int | None = None
+    pin_memory: bool = False
+
+    def __post_init__(self) -> None:
+        for name in ("sampler", "transform", "collate"):
+            if (function := getattr(self, name)) is not None and not callable(function):
+                raise TypeError(f"{name} must be a function or None, not {function!r:.60}")
+        integer("workers", self.workers, 0, MAX_WORKERS)
+        if self.prefetch is not None:
+            integer("prefetch", self.prefetch)
+        flag("pin_memory", self.pin_memory)
+        if flag("shuffle", self.shuffle) and self.sampler is not None:
+            raise ValueError("shuffle=True and sampler= both set the order. Pass one of them.")
+        if not isinstance(self.data, Mixture):
+            check_dataset(self.data, "The dataset")
+        elif self.epochs is not None:
+            raise ValueError("A mixture is endless, so it takes no epochs=. Stop at a step of your choice.")
+        if isinstance(self.data, Mixture) or isinstance(self.batch_size, Stages):
+            self._need_our_sampler("A mixture or a schedule")
+        self._check_shapes()
+
+    def __iter__(self) -> LoaderIterator:
+        describe = functools.partial(getattr, self, "_run")
+        return LoaderIterator(self._feed, self._placer(), describe, self.prefetch, self.workers)
+
+    def __len__(self) -> int:
+        if self.epochs is None:
+            raise TypeError("This loader is endless, so it has no len. Pass epochs=, or use loader.epoch(e).")
+        return self._plan.steps
+
+    def __bool__(self) -> bool:
+        return True
+
+    def __repr__(self) -> str:
+        plan = self._plan
+        ours = isinstance(self.data, RowDataset | Mixture)
+        data = repr(self.data) if ours else f"{type(self.data).__name__} of {len(self.data):,} samples"
+        length = "endless" if self.epochs is None else f"{len(self):,} steps"
+        start = f" from epoch {plan.first_epoch}" if plan.first_epoch else ""
+        sharding = "" if self._sharding is None else f", sharding={self._sharding}"
+        return (
+            f"DataLoader({data}, batch_size={self.batch_size}, {plan.order} order, seed={plan.seed}, "
+            f"{length}{start}{sharding})"
+        )
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if name not in ("_feed", "_host")}
+
+    def batch(self, step: int) -> Any:
+        """That step on the devices, in constant time."""
+        step = self._checked(step)
+        return self._feed.batches(self._placer(), step, step + 1)[0]
+
+    def host_batch(self, step: int) -> Any:
+        """The whole of that step in NumPy, whatever the sharding."""
+        return self._host.to_host(self._host.blocks(1)[self._checked(step)])
+
+    def epoch(self, epoch: int) -> DataLoader:
+        """A finite loader over one epoch of this loader's stream, with its steps counted from 0."""
+        self._need_our_sampler("epoch()")
+        if isinstance(self.data, Mixture):
+            raise ValueError(
+                "A mixture has no epochs of its own: each source runs through its own. Count steps."
+            )
+        first = integer("epoch", epoch, 0, MAX_SIZE // len(self.data))
+        loader = copy.copy(self)
+        vars(loader).pop("_run", None)
+        vars(loader).update(epochs=1, _plan=dataclasses.replace(self._plan, first_epoch=first, epochs=1))
+        loader._check_shapes()
+        return loader
+
+    def to_grain(self) -> grain.MapDataset:
+        """A Grain dataset whose element `s` is `host_batch(s)`. It pickles as the data does."""
+        return Pipeline(self._plan, self._reader, self._fills).host_batches()
+
+    def explain(self, step: int) -> Explanation:
+        """For each row of that step: its `.source`, `.index`, `.epoch` and `.spans`. Prints as a table."""
+        step = self._checked(step)
+        return explain(self._plan, self._sources, step, self._plan.rows_in(step, self._fills))
+
+    def find(self, index: int, epoch: int = 0, source: str | None = None) -> tuple[int, int]:
+        """The `(step, row)` that draws `index` in that epoch of that source."""
+        self._need_our_sampler("find()")
+        plan = self._plan
+        if plan.order == "random":
+            raise ValueError(
+                "random_indices may draw an index many times or never. find() needs shuffle=True."
+            )
+        if source is None and len(plan.names) == 1:
+            source = plan.names[0]
+        if source is None or source not in plan.sizes:
+            raise ValueError(f"source must be one of {list(plan.names)}, not {source!r}")
+        found = plan.find(source, integer("epoch", epoch), position(index, plan.sizes[source]))
+        if found is None:
+            raise ValueError(
+                f"This loader never draws index {index} of source {source!r} in epoch {epoch}: that lies outside "
+                "its epochs, in a dropped last batch, or after the source's last stage."
+            )
+        return found
+
+    def on_device(self) -> ResidentLoader:
+        """A pytree with a copy of the tokens on each device, whose `.batch(step)` traces under `jit`."""
+        if not isinstance(self.data, TokenDataset):
+            raise TypeError(
+                f"on_device needs a TokenDataset, not {type(self.data).__name__}. Iterate instead."
+            )
+        if not isinstance(self._reader, RowReader) or len(self._plan.batch_size) > 1:
+            raise ValueError(
+                "on_device cannot run a transform or a collator, or change the batch size, inside a compiled "
+                "loop. Leave those out, or iterate instead."
+            )
+        return make_resident(self._plan, self.data, self._sharding)
+
+    @functools.cached_property
+    def _sources(self) -> dict[str, Any]:
+        return self.data._sources if isinstance(self.data, Mixture) else {MAIN_SOURCE: self.data}
+
+    @functools.cached_property
+    def _plan(self) -> Plan:
+        return Plan(
+            sizes={name: len(data) for name, data in self._sources.items()},
+            shares=self.data._shares
+            if isinstance(self.data, Mixture)
+            else Stages({0: {MAIN_SOURCE: Fraction(1)}}),
+            batch_size=as_stages(self.batch_size, lambda size: integer("batch_size", size, 1, INT32_MAX)),
+            sampler=self.sampler or (shuffled_indices if self.shuffle else sequential_indices),
+            seed=seed_value(self.seed),
+            epochs=None if self.epochs is None else integer("epochs", self.epochs, 1, MAX_SIZE),
+            drop_last=flag("drop_last", self.drop_last),
+        )
+
+    @functools.cached_property
+    def _sharding(self) -> Any:
+        return layout.resolve(self.sharding)
+
+    @functools.cached_property
+    def _fills(self) -> bool:
+        """Whether a last batch is filled up with masked rows."""
+        return all_built_in(self._sources)
+
+    @functools.cached_property
+    def _reader(self) -> Reader:
+        if self._fills and self.transform is None and self.collate in (None, stack_collate, default_collate):
+            return RowReader(self._sources)
+        return SampleReader(self._plan, self._sources, self.transform, self.collate or stack_collate)
+
+    @functools.cached_property
+    def _feed(self) -> Feed:
+        scope: Scope = "held" if self.collate in (None, stack_collate, default_collate) else "whole"
+        scope = "host" if self.collate is list_collate else scope
+        return Feed(self._plan, self._reader, self._fills, self._sharding, scope)
+
+    @functools.cached_property
+    def _host(self) -> Pipeline:
+        return Pipeline(self._plan, self._reader, self._fills)
+
+    @functools.cached_property
+    def _run(self) -> Run:
+        fingerprints = {
+            name: data._fingerprint() if isinstance(data, RowDataset) else {}
+            for name, data in self._sources.items()
+        }
+        return Run(self._plan, fingerprints, self.transform is not None)
+
+    def _placer(self) -> Placer:
+        return Placer(self._sharding, self.pin_memory)
+
+    def _checked(self, step: Any) -> int:
+        step = integer("step", step)
+        if step >= self._plan.steps:
+            raise IndexError(f"step {step} is past the end: this loader has {self._plan.steps} steps")
+        return step
+
+    def _need_our_sampler(self, what: str) -> None:
+        if self._plan.order == "custom":
+            raise ValueError(
+                f"{what} needs one stream that steps are slices of, and a sampler of your own need not give one. "
+                "Use shuffle=, or one of jaxloader's samplers."
+            )
+
+    def _check_shapes(self) -> None:
+        plan = self._plan
+        for size in plan.batch_size.values():
+            layout.check_divides(self._sharding, 0, size, "batch_size")
+        if isinstance(self._reader, RowReader):
+            layout.check_row_length(self._sharding, self._reader.context_len)
+        if not plan.steps:
+            raise ValueError(
+                f"drop_last=True leaves no batch: there are {plan.rows} rows, and batch_size is "
+                f"{plan.batch_size[0]}. Use a smaller batch_size, or drop_last=False."
+            )
+        last = plan.rows_in(plan.steps - 1, self._fills)
+        layout.check_divides(self._sharding, 0, last, "The short last batch of", "Pass drop_last=True.")

@@ -1,0 +1,122 @@
+"""Threads that prepare steps ahead.
+
+Grain's own pool loses an element after an exception or Ctrl-C, and can hold up exit. Here the consumer
+touches only primitives that are atomic in C, so an interrupt between any two lines leaves nothing broken.
+"""
+
+from __future__ import annotations
+
+import atexit
+import contextlib
+import queue
+import threading
+import time
+import weakref
+from collections.abc import Callable, Iterator
+from typing import Any
+
+_EXIT_GRACE = 0.2
+"""Seconds for which exit waits for threads that are inside a dataset."""
+
+
+class Job:
+    """Consecutive steps to prepare. `results` appears whole, with a batch or a `Failure` for each step."""
+
+    def __init__(self, start: int, stop: int) -> None:
+        self.start, self.stop = start, stop
+        self.results: list[Any] | None = None
+        self.cancelled = False
+        self._running = threading.Lock()
+        self._running.acquire()
+
+    def finish(self, results: list[Any]) -> None:
+        self.results = results
+        self._running.release()
+
+    def wait(self) -> None:
+        while self.results is None:
+            self._running.acquire(timeout=0.2)  # Wakes now and then, for interrupts that send no signal.
+
+
+class Failure:
+    """An error, kept until its step is asked for."""
+
+    def __init__(self, error: BaseException) -> None:
+        self.error = error
+
+
+class Pool:
+    """Daemon threads that run jobs in turn. They do not refer to the pool, and end when it is dropped."""
+
+    def __init__(self, prepare: Callable[[int, int], list[Any]], size: int) -> None:
+        self._jobs: queue.SimpleQueue[Job | None] = queue.SimpleQueue()
+        stopped: list[bool] = []
+        self.stop = weakref.finalize(self, _stop, self._jobs, stopped)
+        self._threads = [
+            threading.Thread(target=_work, args=(self._jobs, stopped, prepare), name="jaxloader", daemon=True)
+            for _ in range(size)
+        ]
+        for thread in self._threads:
+            _threads[thread] = self.stop
+            thread.start()
+
+    def submit(self, job: Job) -> None:
+        self._jobs.put(job)
+
+    def close(self, timeout: float) -> None:
+        """Stops the threads, and waits for those that finish their job in time."""
+        self.stop()
+        _join(self._threads, timeout)
+
+
+def _stop(jobs: queue.SimpleQueue, stopped: list[bool]) -> None:
+    stopped.append(True)
+    jobs.put(None)
+
+
+def _work(jobs: queue.SimpleQueue, stopped: list[bool], prepare: Callable[[int, int], list[Any]]) -> None:
+    while (job := jobs.get()) is not None and not stopped:
+        if not job.cancelled:
+            try:
+                job.finish(prepare(job.start, job.stop))
+            except BaseException as error:
+                job.finish([Failure(error)] * (job.stop - job.start))
+        del job
+    jobs.put(None)  # For the next thread.
+
+
+def _join(threads: list[threading.Thread], timeout: float) -> None:
+    deadline = time.monotonic() + timeout
+    for thread in threads:
+        if thread.is_alive() and thread is not threading.current_thread():
+            thread.join(max(0, deadline - time.monotonic()))
+
+
+_threads: weakref.WeakKeyDictionary[threading.Thread, Callable] = weakref.WeakKeyDictionary()
+_inside_jax: set[int] = set()
+_exiting = threading.Event()
+
+
+@contextlib.contextmanager
+def using_jax() -> Iterator[None]:
+    """Marks work that exit must wait for: a daemon thread that ends inside JAX aborts the process."""
+    if threading.current_thread() not in _threads:
+        yield
+        return
+    _inside_jax.add(threading.get_ident())
+    try:
+        if _exiting.is_set():
+            raise SystemExit
+        yield
+    finally:
+        _inside_jax.discard(threading.get_ident())
+
+
+@atexit.register
+def _before_exit() -> None:
+    _exiting.set()
+    running = dict(_threads)
+    for stop in running.values():
+        stop()
+    _join(list(running), _EXIT_GRACE)
+    _join([thread for thread in running if thread.ident in _inside_jax], 60)

@@ -1,0 +1,95 @@
+"""What a training step does with a batch: the loss, the attention mask and microbatches."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax.sharding import PartitionSpec
+
+from jaxloader.arguments import choice, integer
+from jaxloader.batch import IGNORE_INDEX, Batch
+
+
+def cross_entropy(logits: Any, labels: Any, *, reduction: str = "mean") -> jax.Array:
+    """The cross-entropy, in float32, of `logits [..., vocabulary]` at the labels that are not masked.
+
+    `reduction` is "mean", "sum", or "none" for the loss at each position, with 0 where it is masked. With
+    every label masked the loss is 0. A label outside the vocabulary gives NaN. To combine batches, add up
+    "sum" and divide by the count of labels: a mean of means is wrong.
+
+    >>> round(float(cross_entropy(jnp.zeros((2, 4)), jnp.array([3, IGNORE_INDEX]))), 4)  # log(4)
+    1.3863
+    """
+    choice("reduction", reduction, ("mean", "sum", "none"))
+    logits, labels = jnp.asarray(logits, jnp.float32), jnp.asarray(labels)
+    if not jnp.issubdtype(labels.dtype, jnp.integer):
+        raise TypeError(f"labels must be integer ids, not {labels.dtype}")
+    if logits.ndim == 0 or logits.shape[:-1] != labels.shape:
+        raise ValueError(
+            f"logits must have the labels' shape {labels.shape} and then a vocabulary axis, not {logits.shape}"
+        )
+    labels = labels.astype(jnp.int32)
+    learned = labels != IGNORE_INDEX
+    # Masked logits go first: a NaN or infinity among them would otherwise reach the gradients.
+    logits = jnp.where(learned[..., None], logits, 0)
+    # A comparison, unlike a gather, works however the vocabulary is sharded.
+    is_label = labels[..., None] == jnp.arange(logits.shape[-1])
+    losses = jax.nn.logsumexp(logits, axis=-1) - jnp.where(is_label, logits, 0).sum(axis=-1)
+    losses = jnp.where((labels >= 0) & (labels < logits.shape[-1]), losses, jnp.nan)
+    losses = jnp.where(learned, losses, 0)
+    if reduction == "none":
+        return losses
+    return losses.sum() if reduction == "sum" else losses.sum() / jnp.maximum(learned.sum(), 1)
+
+
+def attention_mask(batch: Batch) -> jax.Array:
+    """A bool array `[B, 1, T, T]`: whether a query may see a key, which is causal within a segment.
+
+    Padding is a segment of its own, so every query sees at least itself.
+
+    >>> ids = jnp.zeros((1, 3), int)
+    >>> attention_mask(Batch(ids, ids, segment_ids=jnp.array([[1, 1, 2]])))[0, 0].astype(int).tolist()
+    [[1, 0, 0], [1, 1, 0], [0, 0, 1]]
+    """
+    if not isinstance(batch, Batch):
+        raise TypeError(
+            f"attention_mask takes a Batch, not {type(batch).__name__}. For a Pair, pass .chosen or .rejected."
+        )
+    queries = keys = (
+        jnp.ones_like(batch.inputs) if batch.segment_ids is None else jnp.asarray(batch.segment_ids)
+    )
+    sharding = jax.typeof(keys).sharding
+    if sharding.spec and sharding.spec[-1] is not None:
+        # An explicit mesh axis can split only one of the mask's two sequence axes: the queries keep it.
+        if not isinstance(keys, jax.core.Tracer):
+            sharding = keys.sharding
+        keys = jax.sharding.reshard(keys, sharding.update(spec=PartitionSpec(*sharding.spec[:-1], None)))
+    same = queries[..., None, :, None] == keys[..., None, None, :]
+    return same & jnp.tri(keys.shape[-1], dtype=bool)
+
+
+def microbatches(batch: Any, n: int) -> Any:
+    """Reshapes each leaf from `[B, ...]` to `[n, B / n, ...]`, to scan over when accumulating gradients.
+
+    Microbatch `i` takes rows `i, i + n, ...`, so that no row changes device.
+
+    >>> microbatches(jnp.arange(6), 2).tolist()
+    [[0, 2, 4], [1, 3, 5]]
+    """
+    n = integer("n", n, 1)
+
+    def cut(leaf: Any) -> Any:
+        if not getattr(leaf, "shape", ()):
+            raise ValueError(f"Every leaf of the batch needs a row axis, but one is {leaf!r:.60}")
+        rows = held = leaf.shape[0]
+        if isinstance(leaf, jax.Array):
+            sharding = (jax.typeof(leaf) if isinstance(leaf, jax.core.Tracer) else leaf).sharding
+            held = sharding.shard_shape(leaf.shape)[0]
+        if held % n:
+            each = "" if held == rows else f" ({held} on each device)"
+            raise ValueError(
+                f"{rows} rows{each} cannot be cut into {n} microbatches. Choose an n that divides {held}."
+            )
+        return leaf.reshape(rows // n, n, *leaf.shape[1:]).swapaxes(0, 1)
+
+    return jax.tree.map(cut, batch)

@@ -1,0 +1,65 @@
+"""The token file that the sections share, and the peer that they all measure against."""
+
+from collections.abc import Iterator, Mapping
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.lib.stride_tricks import sliding_window_view
+
+from bench.harness import delivery_rate, medians
+
+TOKENS = 300_000_000
+EOS_ID = 50_256
+SHAPES = ((32, 256), (64, 1024), (256, 2048))
+
+
+def token_file(scratch: Path) -> Path:
+    """300M random `uint16` ids, with an end id after 1,000 on average, in the page cache."""
+    path = scratch / "tokens.bin"
+    if not path.exists():
+        rng = np.random.default_rng(0)
+        ids = rng.integers(0, EOS_ID, TOKENS, dtype=np.uint16)
+        ids[rng.integers(0, TOKENS, TOKENS // 1000)] = EOS_ID
+        ids.tofile(draft := path.with_suffix(".draft"))
+        draft.rename(path)
+    with path.open("rb") as file:
+        while file.read(2**20):
+            pass
+    return path
+
+
+def numpy_loop(
+    path: Path, batch_size: int, context_len: int, shuffle: bool = True, sharding: Any = None
+) -> Iterator[Any]:
+    """The fastest peer: one gather from a sliding-window view, then one `device_put` of x and y."""
+    import jax
+
+    windows = sliding_window_view(np.memmap(path, np.uint16, "r"), context_len + 1)
+    rng, starts = np.random.default_rng(0), np.arange(-batch_size, 0) * context_len
+    while True:
+        if shuffle:
+            starts = rng.integers(0, len(windows), batch_size)
+        else:
+            starts = (starts + batch_size * context_len) % len(windows)
+        w = windows[starts].astype(np.int32)
+        yield jax.device_put((w[:, :-1], w[:, 1:]), sharding)
+
+
+def shuffled(data: Any, batch_size: int, **options: Any) -> Iterator[Any]:
+    """jaxloader with default settings."""
+    import jaxloader as jl
+
+    return iter(jl.DataLoader(data, batch_size, shuffle=True, **options))
+
+
+def race(contenders: Mapping[str, Iterator[Any]], tokens_per_step: int, rounds: int = 7) -> dict[str, float]:
+    """Each contender's median rate in million tokens a second, once all have compiled what they need."""
+    for batches in contenders.values():
+        for _ in range(3):
+            next(batches)
+    return medians(
+        {name: partial(delivery_rate, batches, tokens_per_step, 0.3) for name, batches in contenders.items()},
+        rounds,
+    )

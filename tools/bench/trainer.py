@@ -1,0 +1,84 @@
+"""What a trainer feels: how long a 5 ms step waits for data, the time to the first batch, and memory.
+
+The step is a sleep, which like a wait for an accelerator leaves the host free. The time to the first batch
+runs from opening the file, with JAX started, and includes compilation. Memory is the process's own (RssAnon).
+"""
+
+import importlib.util
+import itertools
+import time
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any
+
+import jax
+import numpy as np
+
+import jaxloader as jl
+from bench import peers
+from bench.harness import Report, seconds
+from bench.tokens import numpy_loop, shuffled, token_file
+
+SHAPE = 64, 1024
+STEP_SECONDS = 0.005
+
+
+def _ours(path: Path, batch_size: int, context_len: int) -> Iterator[Any]:
+    return shuffled(jl.TokenDataset(jl.load_tokens(path), context_len), batch_size)
+
+
+def _wait_ms(batches: Iterator[Any]) -> float:
+    time.sleep(STEP_SECONDS)
+    return 1000 * seconds(lambda: jax.block_until_ready(next(batches)))
+
+
+def _own_megabytes() -> float:
+    status = Path("/proc/self/status").read_text()
+    return int(status.partition("RssAnon:")[2].split()[0]) / 1024
+
+
+def _memory(report: Report, path: Path) -> None:
+    if not Path("/proc/self/status").exists():
+        return report.skip("memory after a million steps", "needs Linux")
+    batches = _ours(path, 32, 256)
+    for count, name in ((10_000, "10,000"), (990_000, "a million")):
+        for _ in itertools.islice(batches, count):
+            pass
+        report.figure(f"32x256: own memory after {name} steps", _own_megabytes(), "MB")
+
+
+def run(report: Report, scratch: Path) -> None:
+    path = token_file(scratch)
+    jl.DataLoader  # noqa: B018 - Imports are not timed.
+    jax.block_until_ready(jax.device_put(0))
+    makers: dict[str, Callable[..., Iterator[Any]]] = {"jaxloader": _ours}
+    contenders = {}
+
+    def start(name: str) -> None:
+        began = time.perf_counter()
+        contenders[name] = makers[name](path, *SHAPE)
+        jax.block_until_ready(next(contenders[name]))
+        report.figure(f"time to first batch: {name}", 1000 * (time.perf_counter() - began), "ms")
+
+    start("jaxloader")
+    _memory(report, path)  # Before the peers take theirs.
+    importlib.import_module("datasets")
+    makers |= {
+        "NumPy loop": numpy_loop,
+        "Grain": peers.grain_rows,
+        "Hugging Face datasets": peers.hugging_face,
+    }
+    if importlib.util.find_spec("torch"):
+        importlib.import_module("torch")
+        makers |= {"PyTorch": peers.pytorch, "nanoGPT": peers.nanogpt}
+        makers["PyTorch, 2 workers"] = lambda *arguments: peers.pytorch(*arguments, workers=2)  # type: ignore[misc]
+    for name in list(makers)[1:]:
+        start(name)
+
+    waits: dict[str, list[float]] = {name: [] for name in contenders}
+    for _ in range(4):
+        for name, batches in contenders.items():
+            waits[name] += [_wait_ms(batches) for _ in range(250)]
+    for name, values in waits.items():
+        report.figure(f"wait for data, median: {name}", float(np.median(values)), "ms")
+        report.figure(f"wait for data, 99th percentile: {name}", float(np.percentile(values, 99)), "ms")

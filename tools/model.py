@@ -1,0 +1,120 @@
+"""A small transformer in Flax NNX that learns from a `Batch`, for the examples and the tests."""
+
+from collections.abc import Collection, Iterable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+from flax import nnx
+from jax.sharding import AxisType, Mesh
+
+import jaxloader as jl
+
+
+class Layer(nnx.Module):
+    def __init__(self, width: int, heads: int, rngs: nnx.Rngs) -> None:
+        self.heads = heads
+        self.attention_norm = nnx.RMSNorm(width, rngs=rngs)
+        self.qkv = nnx.Linear(width, 3 * width, use_bias=False, rngs=rngs)
+        self.merge = nnx.Linear(width, width, use_bias=False, rngs=rngs)
+        self.mlp_norm = nnx.RMSNorm(width, rngs=rngs)
+        self.up = nnx.Linear(width, 4 * width, rngs=rngs)
+        self.down = nnx.Linear(4 * width, width, rngs=rngs)
+
+    def __call__(self, x: jax.Array, mask: jax.Array) -> jax.Array:
+        q, k, v = jnp.split(
+            self.qkv(self.attention_norm(x)).reshape(*x.shape[:2], 3 * self.heads, -1), 3, axis=2
+        )
+        x += self.merge(jax.nn.dot_product_attention(q, k, v, mask=mask).reshape(x.shape))
+        return x + self.down(nnx.relu(self.up(self.mlp_norm(x))))
+
+
+class Transformer(nnx.Module):
+    """A decoder with learned positions and tied embeddings. It honours segment ids and positions."""
+
+    def __init__(
+        self,
+        vocab_size: int,
+        context_len: int,
+        *,
+        width: int = 96,
+        depth: int = 2,
+        heads: int = 4,
+        seed: int = 0,
+    ) -> None:
+        rngs, small = nnx.Rngs(seed), nnx.initializers.normal(0.05)
+        self.context_len = context_len
+        self.tokens = nnx.Embed(vocab_size, width, embedding_init=small, rngs=rngs)
+        self.positions = nnx.Embed(context_len, width, embedding_init=small, rngs=rngs)
+        self.layers = nnx.List([Layer(width, heads, rngs) for _ in range(depth)])
+        self.norm = nnx.RMSNorm(width, rngs=rngs)
+
+    def __call__(self, batch: jl.Batch) -> jax.Array:
+        """The logits, [rows, tokens, vocabulary]."""
+        positions = jnp.arange(batch.inputs.shape[-1]) if batch.positions is None else batch.positions
+        x, mask = self.tokens(batch.inputs) + self.positions(positions), jl.attention_mask(batch)
+        for layer in self.layers:
+            x = layer(x, mask)
+        return self.tokens.attend(self.norm(x))
+
+
+def data_mesh() -> Mesh:
+    """Every device along one axis, with the compiler left to shard all but the batch."""
+    return jax.make_mesh((jax.device_count(),), ("data",), axis_types=(AxisType.Auto,))
+
+
+def make_optimizer(model: Transformer, steps: int, learning_rate: float = 6e-3) -> nnx.Optimizer:
+    """AdamW with a warm-up and a cosine decay over `steps`."""
+    schedule = optax.warmup_cosine_decay_schedule(
+        0, learning_rate, steps // 20 + 1, steps + 2, learning_rate / 10
+    )
+    return nnx.Optimizer(
+        model, optax.chain(optax.clip_by_global_norm(1), optax.adamw(schedule)), wrt=nnx.Param
+    )
+
+
+@nnx.jit
+def train_step(model: Transformer, optimizer: nnx.Optimizer, batch: jl.Batch) -> jax.Array:
+    """One update, in place. Gives the loss before it."""
+    loss, gradients = nnx.value_and_grad(lambda model: jl.cross_entropy(model(batch), batch.labels))(model)
+    optimizer.update(model, gradients)
+    return loss
+
+
+@nnx.jit
+def _totals(model: Transformer, batch: jl.Batch) -> tuple[jax.Array, jax.Array]:
+    return jl.cross_entropy(model(batch), batch.labels, reduction="sum"), batch.loss_mask.sum()
+
+
+def evaluate(model: Transformer, batches: Iterable[Any]) -> float:
+    """The mean loss over a finite loader, in which each label counts once."""
+    loss, count = np.sum([jax.device_get(_totals(model, batch)) for batch in batches], axis=0)
+    return float(loss / max(count, 1))
+
+
+@nnx.jit
+def _next_logits(model: Transformer, window: Any, length: Any) -> jax.Array:
+    return model(jl.Batch(window, window))[0, length - 1]
+
+
+def generate(
+    model: Transformer,
+    prompt: Sequence[int],
+    limit: int,
+    stop_ids: Collection[int] = (),
+    temperature: float = 0,
+) -> list[int]:
+    """Up to `limit` ids that follow `prompt`, without the stop id. Temperature 0 takes the likeliest."""
+    ids, rng = list(prompt), np.random.default_rng(0)
+    for _ in range(limit):
+        recent = ids[-model.context_len :]
+        window = np.zeros((1, model.context_len), np.int32)
+        window[0, : len(recent)] = recent
+        logits = np.asarray(_next_logits(model, window, len(recent)))
+        token = int(np.argmax(logits + temperature * rng.gumbel(size=logits.shape)))
+        if token in stop_ids:
+            break
+        ids.append(token)
+    return ids[len(prompt) :]

@@ -16,15 +16,15 @@ def array_shard(tokens: Any) -> Shard:
     array = _integers(tokens)
     extent = _mapped_extent(array)
     if extent is None:
-        extent = Extent(MemoryFile(np.require(array, requirements="CA")), 0, len(array), array.dtype)
+        extent = Extent(MemoryFile(np.require(array, requirements=("C", "A"))), 0, len(array), array.dtype)
     return Shard("array", extent)
 
 
 def _integers(tokens: Any) -> np.ndarray:
     if isinstance(tokens, str | os.PathLike):
         raise TypeError(
-            f"tokens must be a corpus, an array or a list of ids, not a {type(tokens).__name__}. Open a token "
-            "file with load_tokens(path), or turn text into ids with a tokenizer's encode(text)"
+            f"tokens must be a corpus, an array or a list of ids, not a {type(tokens).__name__}. Open a "
+            "token file with load_tokens(path), or turn text into ids with a tokenizer's encode(text)"
         )
     if isinstance(tokens, bytes):
         return np.frombuffer(tokens, np.uint8)

@@ -29,7 +29,7 @@ class Corpus:
         self._shards = tuple(shards)
         self._bounds = np.cumsum([0, *(shard.tokens.length for shard in shards)], dtype=np.int64)
         self._ids = Column([shard.tokens for shard in shards])
-        self._index = DocumentIndex(shards) if all(shard.index for shard in shards) else None
+        self._index = DocumentIndex(shards) if all(shard.documents for shard in shards) else None
         self._start, self._stop = 0, self._ids.length
 
     @property

@@ -59,11 +59,11 @@ class Finder:
     def _corpus(self, storage: Storage, folder: str) -> tuple[Manifest, dict[str, int]] | None:
         """The manifest in `folder`, and the shard that each of its files belongs to."""
         if (storage, folder) not in self._corpora:
-            manifest = manifest_in(storage, folder)
-            self._corpora[storage, folder] = manifest and (
-                manifest,
-                {name: number for number, shard in enumerate(manifest.shards) for name in shard.sha256},
-            )
+            corpus = None
+            if manifest := manifest_in(storage, folder):
+                shards = enumerate(manifest.shards)
+                corpus = manifest, {name: number for number, shard in shards for name in shard.sha256}
+            self._corpora[storage, folder] = corpus
         return self._corpora[storage, folder]
 
     def _named(self, storage: Storage, path: str) -> list[Source]:
@@ -154,8 +154,8 @@ class Finder:
             elif SHARD_NAME.fullmatch(name) or name.startswith(UNFINISHED_NAME):
                 if not self._corpus(storage, folder):
                     raise DataError(
-                        f"{folder} holds parts of a corpus, such as {name}, but not its {MANIFEST_NAME}. Copy "
-                        "the whole folder, or make the corpus again"
+                        f"{folder} holds parts of a corpus, such as {name}, but not its {MANIFEST_NAME}. "
+                        "Copy the whole folder, or make the corpus again"
                     )
             elif _STRAY.fullmatch(name):
                 self.passed_over.append(path)

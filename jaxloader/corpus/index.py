@@ -27,7 +27,7 @@ class DocumentIndex:
     """The exclusive ends of all documents, in tokens from the start of the first shard."""
 
     def __init__(self, shards: Sequence[Shard]) -> None:
-        indexes = [shard.index for shard in shards if shard.index]
+        indexes = [shard.documents for shard in shards if shard.documents]
         self._files = [index.ends.file for index in indexes]
         remote = any(file.remote for file in self._files)
         self._most_held = MOST_HELD_REMOTE if remote else MOST_HELD

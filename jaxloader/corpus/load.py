@@ -6,6 +6,7 @@ import re
 import warnings
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from itertools import takewhile
 from typing import Any
 from urllib.parse import unquote
 
@@ -191,7 +192,7 @@ def _open_all(sources: list[Source], dtype: np.dtype | None, parallel: bool) -> 
 def _check(shards: list[Shard], dtype: np.dtype | None) -> None:
     for shard in shards:
         # An index vouches for an empty shard, as parallel writers leave them.
-        if not shard.tokens.length and not (shard.index and any(s.tokens.length for s in shards)):
+        if not shard.tokens.length and not (shard.documents and any(s.tokens.length for s in shards)):
             raise DataError(
                 f"{shard.tokens.file.name} is empty: it holds 0 tokens. Write it again, or leave it out"
             )
@@ -199,25 +200,24 @@ def _check(shards: list[Shard], dtype: np.dtype | None) -> None:
         for shard in shards:
             if shard.tokens.length and shard.tokens.dtype.name != dtype.name:
                 raise DataError(
-                    f"{shard.tokens.file.name} is a {shard.format} file of {shard.tokens.dtype.name} ids, but "
-                    f"dtype={dtype.name!r} was passed. Leave dtype out: it is for files with no header"
+                    f"{shard.tokens.file.name} is a {shard.format} file of {shard.tokens.dtype.name} ids, "
+                    f"but dtype={dtype.name!r} was passed. Leave dtype out: it is for files with no header"
                 )
 
 
 def _warnings(passed_over: list[str], groups: list[list[Source]], shards: list[Shard]) -> Iterable[str]:
     if passed_over:
         yield (
-            f"Left out, as not token files: {some(sorted(set(passed_over), key=natural_key))}. Name the files "
-            "that you mean, or match them with a glob"
+            f"Left out, as not token files: {some(sorted(set(passed_over), key=natural_key))}. Name the "
+            "files that you mean, or match them with a glob"
         )
-    for group in groups:
-        shared = len(os.path.commonprefix([source.path for source in group]).rpartition("/")[0])
-        training = next((s.path for s in group if _TRAINING.search(s.path, shared)), None)
-        held_out = (
-            s.path for s in group if _HELD_OUT.search(s.path, shared) and not _TRAINING.search(s.path, shared)
-        )
-        if training and (other := next(held_out, None)):
-            yield f"{training} and {other} are read as one corpus. To keep the splits apart, use a glob for each"
-    without = [shard.tokens.file.name for shard in shards if not shard.index]
+    for paths in ([source.path for source in group] for group in groups if len(group) > 1):
+        folders = zip(paths[0].split("/"), paths[-1].split("/"), strict=False)
+        shared = sum(len(a) + 1 for a, _ in takewhile(lambda pair: pair[0] == pair[1], folders))
+        training = [path for path in paths if _TRAINING.search(path, shared)]
+        held_out = [p for p in paths if _HELD_OUT.search(p, shared) and not _TRAINING.search(p, shared)]
+        if training and held_out:
+            yield f"{training[0]} and {held_out[0]} are read as one corpus. Use a glob for each split"
+    without = [shard.tokens.file.name for shard in shards if not shard.documents]
     if 0 < len(without) < len(shards):
         yield f"The corpus has no document_ends, since these of its files record none: {some(without)}"

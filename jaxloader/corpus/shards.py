@@ -42,6 +42,6 @@ class Shard(NamedTuple):
 
     format: str
     tokens: Extent
-    index: Index | None = None
+    documents: Index | None = None
     origin: Callable[[int], str | None] | None = None
     """Names the text of a document, given its number within the shard."""

@@ -28,7 +28,7 @@ def ids_to_the_end(file: File, offset: int, count: int, dtype: np.dtype, source:
     if size != file.size:
         fault = "is cut off" if file.size < size else "is too long"
         raise DataError(
-            f"{file.name} {fault}: {source} promises {count:,} {dtype.name} tokens, which make {size:,} bytes, "
-            f"but the file has {file.size:,}. {COPY_AGAIN}"
+            f"{file.name} {fault}: {source} promises {count:,} {dtype.name} tokens, which make {size:,} "
+            f"bytes, but the file has {file.size:,}. {COPY_AGAIN}"
         )
     return Extent(file, offset, count, dtype)

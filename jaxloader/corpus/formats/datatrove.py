@@ -33,8 +33,8 @@ def open_shard(candidate: Candidate) -> Shard | None:
         return None
     if width is None and file.size not in (2 * count, 4 * count):
         raise DataError(
-            f"{file.name} and its index disagree: {count:,} tokens make {2 * count:,} or {4 * count:,} bytes, "
-            f"but the file has {file.size:,}. Copy both files again"
+            f"{file.name} and its index disagree: {count:,} tokens make {2 * count:,} or {4 * count:,} "
+            f"bytes, but the file has {file.size:,}. Copy both files again"
         )
     dtype = np.dtype(f"<u{width or (file.size // count if count else 2)}")
     if width is None and dtype.itemsize == 2 and _looks_wide(candidate.head):

@@ -1,4 +1,4 @@
-"""One slice of integers from Go's `encoding/gob`. Its numbers vary in length, so it is decoded into memory."""
+"""One slice of integers from Go's `encoding/gob`. Numbers vary in length, so it is decoded into memory."""
 
 import re
 from collections.abc import Iterator
@@ -69,12 +69,12 @@ def _definition(head: bytes) -> tuple[int, int, _Cursor] | None:
         if cursor.number() == 1:  # A named type. The step to the id follows the name.
             cursor.at = cursor.number() + cursor.at + 1
         type_id = cursor.number()
-        marks = cursor.number(), cursor.number()
+        marks = [cursor.number(), cursor.number()]
         element = cursor.number()
         marks += cursor.number(), cursor.number()
     except IndexError:
         return None
-    whole = marks == (0, 1, 0, 0) and cursor.at == end and type_id == negative_id + 1
+    whole = marks == [0, 1, 0, 0] and cursor.at == end and type_id == negative_id + 1
     return (type_id, element, cursor) if whole else None
 
 
@@ -90,7 +90,7 @@ def looks_like_gob(head: bytes) -> bool:
 def decode(file: File, dtype: np.dtype | None = None) -> np.ndarray:
     """The slice, as `dtype` if that holds it, else as uint16 or the narrowest wider type that does."""
     offset, count, signed = _value_header(file)
-    ids = np.empty(count, np.uint16)
+    ids: np.ndarray = np.empty(count, np.uint16)
     done = low = high = 0
     for values in _numbers(file, offset):
         if done + len(values) > count:

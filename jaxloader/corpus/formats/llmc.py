@@ -9,7 +9,7 @@ from jaxloader.corpus.shards import Shard
 from jaxloader.errors import DataError
 
 HEADER = 1024
-STREAMS = {20240520: (1, np.dtype("<u2")), 20240801: (7, np.dtype("<u4"))}
+STREAMS: dict[int, tuple[int, np.dtype]] = {20240520: (1, np.dtype("<u2")), 20240801: (7, np.dtype("<u4"))}
 """The version and dtype that go with each magic number."""
 
 _OTHERS = {20240522: "evaluation examples", 20240328: "a tokenizer", 20240326: "model weights"}

@@ -77,8 +77,8 @@ def _header(index: File, file: File) -> tuple[np.dtype, int, int]:
         raise DataError(f"{index.name} is {LFS_POINTER}")
     if not MAGIC.startswith(head[: len(MAGIC)]):
         raise DataError(
-            f"{index.name} lies beside {file.name}, but is not a Megatron index: it begins with {head[:9]!r}, "
-            f"not {MAGIC!r}. Copy it again, or move it away to read the token file alone"
+            f"{index.name} lies beside {file.name}, but is not a Megatron index: it begins with "
+            f"{head[:9]!r}, not {MAGIC!r}. Copy it again, or move it away to read the token file alone"
         )
     if len(head) < _HEADER.size:
         raise _damaged(index, f"its header takes {_HEADER.size} bytes, but the file has {index.size}")

@@ -41,7 +41,8 @@ def open_shard(candidate: Candidate) -> Shard:
     if file.size % dtype.itemsize:
         raise DataError(
             f"{file.name} has {file.size:,} bytes, which is not a whole number of {dtype.name} ids of "
-            f"{dtype.itemsize} bytes. If it was cut off, copy it again; if its ids are of another type, pass dtype="
+            f"{dtype.itemsize} bytes. If it was cut off, copy it again; if its ids are of another type, pass "
+            "dtype="
         )
     return Shard("raw", Extent(file, 0, file.size // dtype.itemsize, dtype))
 
@@ -61,8 +62,8 @@ def _refuse_remnants(file: File, head: bytes) -> None:
 def _width(file: File) -> np.dtype:
     if file.size % 2:
         raise DataError(
-            f"{file.name} has {file.size:,} bytes, an odd number, so it cannot be whole uint16 or uint32 ids. "
-            "If it was cut off, copy it again; if each id is one byte, pass dtype='uint8'"
+            f"{file.name} has {file.size:,} bytes, an odd number, so it cannot be whole uint16 or uint32 "
+            "ids. If it was cut off, copy it again; if each id is one byte, pass dtype='uint8'"
         )
     for places in (3, 64):
         sample = _sample(file, places)
@@ -71,8 +72,8 @@ def _width(file: File) -> np.dtype:
     words = np.frombuffer(sample, "<u4", len(sample) // 4)
     if dtype is UINT32 and not words[1::2].any():
         raise DataError(
-            f"{file.name} has no header, and every second uint32 in it is 0, as if its ids took 8 bytes. Pass "
-            "dtype='int64', or the type that they have"
+            f"{file.name} has no header, and every second uint32 in it is 0, as if its ids took 8 bytes. "
+            "Pass dtype='int64', or the type that they have"
         )
     if dtype is not None:
         return dtype
@@ -99,7 +100,7 @@ def _sample(file: File, places: int) -> bytes:
 
 
 def _verdict(sample: bytes) -> np.dtype | None:
-    """The width, if the evidence is one-sided: the halves of each 4 bytes are alike, or the high one is tiny."""
+    """The width, if the evidence is one-sided: each word's halves are alike, or the high one is tiny."""
     halves = np.frombuffer(sample, "<u2", len(sample) // 4 * 2)
     low, high = halves[::2], halves[1::2]
     lows, highs = np.count_nonzero(low >= _TINY), np.count_nonzero(high >= _TINY)

@@ -12,8 +12,9 @@ from functools import partial
 from typing import Any, TypeVar
 
 from jaxloader.corpus.files import File, Request
-from jaxloader.corpus.remote.filesystems import safe_error
-from jaxloader.corpus.remote.transports import CONNECTIONS, Facts, Refusal, Sink, Transport, open_transport
+from jaxloader.corpus.remote.filesystems import open_filesystem, protocol_of, safe_error
+from jaxloader.corpus.remote.s3 import S3Transport
+from jaxloader.corpus.remote.transports import CONNECTIONS, Facts, Refusal, Sink, Transport, http_transport
 from jaxloader.errors import DataError
 
 ATTEMPTS = 8
@@ -42,14 +43,26 @@ class Connection:
         if os.getpid() not in self._transports:
             with self._lock:
                 if os.getpid() not in self._transports:
-                    self._transports[os.getpid()] = open_transport(self._url, self._options)
+                    self._transports[os.getpid()] = self._open()
         return self._transports[os.getpid()]
+
+    def _open(self) -> Transport:
+        protocol = protocol_of(self._url)
+        if protocol in ("http", "https"):
+            return http_transport(self._url, self._options)
+        if protocol in ("s3", "s3a"):
+            return S3Transport(self._url, self._options)
+        return Transport(open_filesystem(self._url, self._options)[0])
 
     @property
     def endpoint(self) -> str:
         """Tells apart services whose buckets have the same names."""
         within = self._options.get("client_kwargs") or {}
-        return str(self._options.get("endpoint_url") or within.get("endpoint_url") or "")
+        return str(
+            self._options.get("endpoint_url")
+            or within.get("endpoint_url")
+            or os.environ.get("AWS_ENDPOINT_URL", "")
+        )
 
     async def persist(self, url: str, attempt: Callable[[], Awaitable[T]]) -> T:
         """The result of `attempt`, tried again after any failure that may pass."""

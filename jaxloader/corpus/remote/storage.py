@@ -74,7 +74,7 @@ class RemoteStorage(Storage):
 
 
 class WebStorage(RemoteStorage):
-    """A web server, which lists nothing. Files beside the given one are asked for with its login and query."""
+    """A web server, which lists nothing. Side files are asked for with its login and query."""
 
     def __init__(self, url: str, connection: Connection, cache_dir: str | None) -> None:
         super().__init__(url, connection, cache_dir)

@@ -5,7 +5,7 @@ import re
 from collections.abc import Awaitable, Callable, Mapping
 from typing import Any, NamedTuple
 
-from jaxloader.corpus.remote.filesystems import open_filesystem, protocol_of
+from jaxloader.corpus.remote.filesystems import open_filesystem
 
 CONNECTIONS = 64
 """How many requests one read keeps in flight."""
@@ -60,26 +60,6 @@ class Transport:
         sink(start, data)
 
 
-class S3Transport(Transport):
-    versioned_reads = True
-
-    async def read(
-        self, path: str, start: int, stop: int, sink: Sink, check: Callable[[Facts], None]
-    ) -> None:
-        bucket, key, version = self.filesystem.split_path(path)
-        pinned = {"VersionId": version} if version else {}
-        # `cat_file` would drop the headers, which alone tell what these bytes are.
-        answer = await self.call(
-            "call_s3", "get_object", Bucket=bucket, Key=key, Range=f"bytes={start}-{stop - 1}", **pinned
-        )
-        try:
-            first, size = _place(answer.get("ContentRange"), answer.get("ContentLength"))
-            check(Facts(size, answer.get("ETag")))
-            await _stream(answer["Body"].read, first, start, stop, sink)
-        finally:
-            answer["Body"].close()
-
-
 class HttpTransport(Transport):
     """Uses fsspec's session, but not its reads, which cannot tell a range from a whole object."""
 
@@ -115,7 +95,7 @@ class HttpTransport(Transport):
                 while chunk := await answer.content.readany():
                     size += len(chunk)
                 return Facts(size, _version(headers), False, page=page)
-            size = _place(headers.get("Content-Range"), answer.content_length)[1]
+            size = place_of(headers.get("Content-Range"), answer.content_length)[1]
             return Facts(size, _version(headers), answer.status == 206, page)
 
     async def read(
@@ -124,24 +104,14 @@ class HttpTransport(Transport):
         async with await self._get(path, start, stop) as answer:
             if answer.status == 416:
                 raise ConnectionError(f"the server has no bytes {start:,} to {stop:,}")
-            first, size = _place(answer.headers.get("Content-Range"), answer.content_length)
+            first, size = place_of(answer.headers.get("Content-Range"), answer.content_length)
             check(Facts(size, _version(answer.headers)))
-            await _stream(answer.content.read, first, start, stop, sink)
+            await stream(answer.content.read, first, start, stop, sink)
 
 
-def open_transport(url: str, storage_options: Mapping[str, Any]) -> Transport:
-    protocol = protocol_of(url)
-    if protocol in ("http", "https"):
-        # Spelling a signed URL anew would void its signature.
-        return HttpTransport(open_filesystem(url, {"encoded": True, **storage_options})[0])
-    if protocol not in ("s3", "s3a"):
-        return Transport(open_filesystem(url, storage_options)[0])
-    # botocore and s3fs each retry, and three layers of that would take many minutes to give up.
-    config = {"max_pool_connections": CONNECTIONS, "retries": {"total_max_attempts": 1}}
-    options = {**storage_options, "config_kwargs": {**config, **(storage_options.get("config_kwargs") or {})}}
-    filesystem = open_filesystem(url, options)[0]
-    filesystem.retries = 1
-    return S3Transport(filesystem)
+def http_transport(url: str, storage_options: Mapping[str, Any]) -> HttpTransport:
+    # Spelling a signed URL anew would void its signature.
+    return HttpTransport(open_filesystem(url, {"encoded": True, **storage_options})[0])
 
 
 def facts_from(info: Mapping[str, Any]) -> Facts | None:
@@ -155,7 +125,7 @@ def _version(headers: Mapping[str, str]) -> str | None:
     return headers.get("ETag") or headers.get("Last-Modified")
 
 
-def _place(content_range: str | None, content_length: int | None) -> tuple[int, int]:
+def place_of(content_range: str | None, content_length: int | None) -> tuple[int, int]:
     """The offset of an answer's first byte, and the size of the whole object, or -1."""
     if content_range is None:
         return 0, -1 if content_length is None else content_length
@@ -164,9 +134,7 @@ def _place(content_range: str | None, content_length: int | None) -> tuple[int, 
     return int(match[1] or 0), int(match[2])
 
 
-async def _stream(
-    read: Callable[[int], Awaitable[bytes]], at: int, start: int, stop: int, sink: Sink
-) -> None:
+async def stream(read: Callable[[int], Awaitable[bytes]], at: int, start: int, stop: int, sink: Sink) -> None:
     """Passes on bytes `start` to `stop` of a body that begins at offset `at`."""
     if not 0 <= start - at <= MOST_SKIPPED:
         raise ConnectionError(f"the server answered from byte {at:,} when it was asked for byte {start:,}")

@@ -1,0 +1,123 @@
+"""The two formats that cost something to open.
+
+Go writes 20M ids as a gob, and times its own `Decode` of the file into a `[]int`, leaving out its start-up.
+We time `load_tokens` on the same file, in turns with it. For a Megatron index of 20M documents, we time
+opening it and reading its last end, and count the bytes that this reads and the memory that it keeps.
+"""
+
+import os
+import shutil
+import struct
+import subprocess
+from pathlib import Path
+
+import numpy as np
+
+from bench.harness import Report, medians, seconds
+from bench.process import io_bytes, status_mb
+from jaxloader import load_tokens
+
+COUNT = 20_000_000
+
+GO_PROGRAM = """package main
+
+import (
+	"bufio"
+	"encoding/gob"
+	"fmt"
+	"math"
+	"math/rand"
+	"os"
+	"strconv"
+	"time"
+)
+
+func check(err error) {
+	if err != nil {
+		panic(err)
+	}
+}
+
+func main() {
+	var ids []int
+	if len(os.Args) == 3 {
+		count, err := strconv.Atoi(os.Args[2])
+		check(err)
+		random := rand.New(rand.NewSource(0))
+		for len(ids) < count {
+			// Zipf's law, as in text: numbers of one, two and three bytes, in no pattern.
+			ids = append(ids, int(math.Pow(50257, random.Float64())))
+		}
+		file, err := os.Create(os.Args[1])
+		check(err)
+		check(gob.NewEncoder(file).Encode(ids))
+		check(file.Close())
+		return
+	}
+	start := time.Now()
+	file, err := os.Open(os.Args[1])
+	check(err)
+	check(gob.NewDecoder(bufio.NewReader(file)).Decode(&ids))
+	elapsed, sum := time.Since(start).Seconds(), 0
+	for _, id := range ids {
+		sum += id
+	}
+	fmt.Println(elapsed, sum)
+}
+"""
+
+
+def run(report: Report, scratch: Path) -> None:
+    megatron(report, scratch)
+    gob(report, scratch)
+
+
+def gob(report: Report, scratch: Path) -> None:
+    if shutil.which("go") is None:
+        report.skip("gob of 20M tokens", "needs `go` on PATH")
+        return
+    source, program, path = scratch / "gobtime.go", scratch / "gobtime", scratch / "ids.gob"
+    source.write_text(GO_PROGRAM)
+    offline = {**os.environ, "CGO_ENABLED": "0", "GOTOOLCHAIN": "local", "GOPROXY": "off"}
+    subprocess.run(["go", "build", "-o", program, source], check=True, env=offline)
+    subprocess.run([program, path, str(COUNT)], check=True)
+
+    def go() -> list[bytes]:
+        return subprocess.run([program, path], check=True, capture_output=True).stdout.split()
+
+    if load_tokens(path)[:].sum(dtype=np.int64) != int(go()[1]):
+        raise AssertionError("Go and jaxloader read different ids")
+    times = medians({"ours": lambda: seconds(lambda: load_tokens(path)), "go": lambda: float(go()[0])})
+    report.figure("gob of 20M tokens: load_tokens", times["ours"] * 1e3, "ms")
+    report.figure("gob of 20M tokens: Go", times["go"] * 1e3, "ms")
+    report.figure("gob of 20M tokens: our time over Go's", times["ours"] / times["go"], "x", at_most=2)
+
+
+def megatron(report: Report, scratch: Path) -> None:
+    index, tokens = scratch / "documents.idx", scratch / "documents.bin"
+    lengths = np.random.default_rng(0).geometric(1 / 700, COUNT).astype("<i4")
+    ends = np.cumsum(lengths, dtype="<i8")
+    with index.open("wb") as file:
+        file.write(b"MMIDIDX\0\0" + struct.pack("<QBQQ", 1, 8, COUNT, COUNT + 1))
+        for array in (lengths, 2 * (ends - lengths), np.arange(COUNT + 1, dtype="<i8")):
+            array.tofile(file)
+    total = int(ends[-1])
+    tokens.touch()
+    os.truncate(tokens, 2 * total)
+    del lengths, ends, array
+
+    opened = []
+
+    def open_index() -> None:
+        opened.append(document_ends := load_tokens(index).document_ends)
+        if document_ends is None or (len(document_ends), document_ends[-1]) != (COUNT, total):
+            raise AssertionError("the index was misread")
+
+    resident, read = status_mb("VmRSS"), io_bytes("rchar")
+    elapsed = seconds(open_index)
+    name = f"Megatron index of 20M documents ({index.stat().st_size / 1e6:.0f} MB)"
+    report.figure(f"{name}: open", elapsed * 1e3, "ms")
+    report.figure(f"{name}: read", (io_bytes("rchar") - read) / 1e6, "MB", at_most=10)
+    report.figure(f"{name}: memory", status_mb("VmRSS") - resident, "MB", at_most=10)
+    index.unlink()
+    tokens.unlink()

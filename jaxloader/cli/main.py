@@ -13,7 +13,7 @@ import jaxloader
 from jaxloader.errors import DataError
 from jaxloader.terminal import printable
 
-# Each is the module of that name here. The first line of its docstring is its summary; the rest ends its help.
+# Each is a module here. The first line of its docstring is its summary, and the rest ends its help.
 COMMANDS = ("tokenize", "train-tokenizer", "inspect", "convert", "verify", "preview")
 
 BAD_DATA, BAD_USAGE = 1, 2

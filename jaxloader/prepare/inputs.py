@@ -64,7 +64,7 @@ def list_inputs(
     place, count = collections.Counter(places).most_common(1)[0]
     if count > 1:
         warn(f"{place} is among the inputs {count} times, and is read each time.")
-    shared = os.path.commonprefix(places).rfind("/") + 1
+    shared = os.path.commonprefix(places).rfind("/") + 1  # noqa: RUF071  commonpath would spoil URLs.
     return [file._replace(name=place[shared:]) for file, place in zip(files, places, strict=True)]
 
 

@@ -163,7 +163,8 @@ def _difference(
     if old.digest != facts.digest:
         if (old.name, old.eos_id) == (facts.name, facts.eos_id):
             return f"made with another version of the tokenizer {old.name}"
-        return f"made with another tokenizer: {old.name} (end id {old.eos_id}), not {facts.name} ({facts.eos_id})"
+        then, now = f"{old.name} (end id {old.eos_id})", f"{facts.name} ({facts.eos_id})"
+        return f"made with another tokenizer: {then}, not {now}"
     texts = (text for part in parts for text in shard_texts(reader.documents(part.files), shard_size))
     with progress("comparing", sum(part.size for part in parts) or None, "B") as bar:
         for shard, text in itertools.zip_longest(corpus.shards, texts):

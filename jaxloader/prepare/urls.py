@@ -13,7 +13,6 @@ from jaxloader.corpus.files import File
 from jaxloader.corpus.paths import is_glob
 from jaxloader.corpus.remote.objects import Connection, RemoteFile, concurrently, finish, run
 from jaxloader.corpus.remote.storage import WebStorage, remote_storage
-from jaxloader.corpus.remote.transports import S3Transport
 
 _BUFFER = 16 << 20
 
@@ -123,7 +122,7 @@ class Url:
             self._call("pipe_file", self._address, draft.read())
             return
         # By default s3fs holds ten parts of 50 MB at once.
-        options = {"max_concurrency": 2} if isinstance(transport, S3Transport) else {}
+        options = {"max_concurrency": 2} if "s3" in transport.filesystem.protocol else {}
 
         async def attempt() -> None:
             draft.seek(0)

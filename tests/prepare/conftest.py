@@ -2,6 +2,7 @@ import pytest
 
 import jaxloader as jl
 from tests.prepare.support import sentences
+from tests.s3_server import s3  # noqa: F401
 
 
 @pytest.fixture(scope="session")

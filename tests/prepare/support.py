@@ -12,7 +12,23 @@ from pathlib import Path
 import numpy as np
 
 END = 256
-WORDS = "the a river stone carried quietly 1907 over naïve bridge, “under” 雨 and; its light.\n".split(" ")
+WORDS = [
+    "the",
+    "a",
+    "river",
+    "stone",
+    "carried",
+    "quietly",
+    "1907",
+    "over",
+    "naïve",
+    "bridge,",
+    "“under”",
+    "雨",
+    "and;",
+    "its",
+    "light.\n",
+]
 
 
 def sentences(count, seed=0, words=12):

@@ -43,8 +43,7 @@ def corpus(tmp_path):
 
 @pytest.fixture
 def small_blocks(monkeypatch):
-    jl.convert  # noqa: B018  It imports the module.
-    module = sys.modules["jaxloader.prepare.convert"]
+    module = sys.modules[jl.convert.__module__]
     monkeypatch.setattr(module, "_BLOCK", 7)
     monkeypatch.setattr(module, "_SHARD_TOKENS", 1000)
 
@@ -197,7 +196,7 @@ def test_the_source_and_files_with_an_old_index_are_never_replaced(tmp_path):
 
 STALLS = {
     "writing": "writers.write_ids = then_hang(writers.write_ids)",
-    "copying": "del os.O_TMPFILE; shutil.copyfileobj = then_hang(shutil.copyfileobj)",
+    "copying": "os.O_TMPFILE = 0; shutil.copyfileobj = then_hang(shutil.copyfileobj)",
     "between two files": "drafts.publish = then_hang(drafts.publish)",
 }
 
@@ -217,7 +216,11 @@ def test_a_killed_convert_leaves_no_file_that_opens(tmp_path, to, moment):
 import os, shutil, time
 from jaxloader.prepare import drafts, writers
 def then_hang(function):
-    return lambda *args, **settings: (function(*args, **settings), open({str(tmp_path / "stalled")!r}, "w"), time.sleep(600))
+    def hanging(*args, **settings):
+        function(*args, **settings)
+        open({str(tmp_path / "stalled")!r}, "w").close()
+        time.sleep(600)
+    return hanging
 {STALLS[moment]}"""
     with command("convert", tmp_path / "a.npy", tmp_path / "new/out", "--to", to, before=stall) as process:
         try:

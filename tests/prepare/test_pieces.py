@@ -65,7 +65,7 @@ def test_a_long_file_and_a_long_record_get_the_tokenizers_own_ids(libraries, nam
     tokenizer, encode = libraries(name)
     text = TEXTS["prose"] * 5 + TEXTS["words without spaces"] * 7 + TEXTS["japanese"] * 6 + TEXTS["code"] * 2
     write(tmp_path / "in/1.txt", text)
-    write(tmp_path / "in/2.csv", 'text\nshort\n"{}"\nlast\n'.format(text[:90_000]))
+    write(tmp_path / "in/2.csv", f'text\nshort\n"{text[:90_000]}"\nlast\n')
     jl.tokenize(tmp_path / "in", tokenizer, tmp_path / "out")
     expected = [[*encode(part), tokenizer.eos_id] for part in (text, "short", text[:90_000], "last")]
     assert documents_in(tmp_path / "out") == expected
@@ -98,7 +98,7 @@ def test_text_is_read_only_a_little_ahead_of_the_piece():
 def test_a_run_that_cannot_be_cut_is_refused_before_it_fills_the_memory(monkeypatch):
     monkeypatch.setattr(pieces, "LONGEST_PIECE", 200_000)
     endless = iter(lambda: "a" * 10_000, None)
-    with pytest.raises(jl.DataError, match="huge.txt has a run of over 200,000 characters"):
+    with pytest.raises(jl.DataError, match=r"huge\.txt has a run of over 200,000 characters"):
         list(pieces.cut(endless, lambda text: [len(text)], "huge.txt"))
 
 
@@ -126,7 +126,7 @@ def test_past_the_limit_such_a_model_gets_pieces_and_a_warning(libraries, tmp_pa
     monkeypatch.setattr(pieces, "LONGEST_PIECE", 100_000)
     tokenizer, encode = libraries("t5-model")
     text = "The river is quiet. " * 12_000
-    with pytest.warns(UserWarning, match="long.txt has over 100,000 characters") as caught:
+    with pytest.warns(UserWarning, match=r"long\.txt has over 100,000 characters") as caught:
         jl.tokenize(write(tmp_path / "long.txt", text), tokenizer, tmp_path / "out")
     assert len(caught) == 1
     assert documents_in(tmp_path / "out") == [[*encode(text), tokenizer.eos_id]]

@@ -8,6 +8,7 @@ import pytest
 
 import jaxloader as jl
 from jaxloader.prepare import drafts, locking
+from jaxloader.prepare.folders import LocalFolder
 from tests.prepare.support import (
     Counting,
     as_jsonl,
@@ -105,8 +106,6 @@ def test_a_filesystem_without_locks_still_refuses_a_second_run(source, out, monk
 
     monkeypatch.setattr(locking.fcntl, "flock", unsupported)
     monkeypatch.setattr(locking, "HEARTBEAT_SECONDS", 0.3)
-    from jaxloader.prepare.folders import LocalFolder
-
     with locking.locked(LocalFolder(str(out))), pytest.raises(OSError, match="Another run is writing"):
         run(source, out)
     run(source, out)
@@ -303,7 +302,7 @@ def test_someone_elses_file_with_one_of_our_names_is_never_replaced(source, out,
 
 def test_a_system_without_unnamed_files_gives_the_same_folder(source, out, monkeypatch):
     expected = fresh(source)
-    monkeypatch.delattr(os, "O_TMPFILE", raising=False)
+    monkeypatch.setattr(os, "O_TMPFILE", 0, raising=False)
     run(source, out)
     assert contents(out) == expected
     assert all(path.stat().st_mode == (source / "a.jsonl").stat().st_mode for path in out.iterdir())

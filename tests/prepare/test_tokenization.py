@@ -213,7 +213,8 @@ def test_it_works_in_a_script_that_has_started_jax_and_has_no_main_guard(tmp_pat
     script = write(
         tmp_path / "script.py",
         "import jax, jaxloader as jl\njax.numpy.ones(2).block_until_ready()\n"
-        f"print(jl.tokenize({str(source)!r}, {str(own_model)!r}, {str(tmp_path / 'out')!r}, workers=2).documents)",
+        f"out = jl.tokenize({str(source)!r}, {str(own_model)!r}, {str(tmp_path / 'out')!r}, workers=2)\n"
+        "print(out.documents)",
     )
     output, errors = python(
         f"import runpy; runpy.run_path({str(script)!r}, run_name='__main__')"

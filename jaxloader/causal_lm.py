@@ -67,7 +67,7 @@ def one_hot_sample(
 def token_batch(
     tokens: Any, *, vocab_size: int, batch_size: int, context_len: int, seed: Any, step: Any, pad_id: int = 0
 ) -> Batch:
-    """The windows of `tokens` that begin at `random_indices(max(1, N - context_len), batch_size, seed, step)`.
+    """The windows that begin at `random_indices(max(1, N - context_len), batch_size, seed, step)`.
 
     A window that runs past the end is filled with `pad_id`. Every call outside `jit` checks all `N` ids, so
     a large corpus is better served by a `DataLoader`.
@@ -301,5 +301,5 @@ def _utf8(text: Any) -> bytes:
         return text.encode()
     except UnicodeEncodeError as error:
         raise DataError(
-            f"text[{error.start}] is {text[error.start]!a}, half of a character, which has no UTF-8. Remove it."
+            f"text[{error.start}] is {text[error.start]!a}, half of a character, with no UTF-8. Remove it."
         ) from None

@@ -94,7 +94,7 @@ def _collate(column: Sequence[Any], path: str, whole_lists: bool) -> Any:
     elif kinds == {"a number", "an array"} or (whole_lists and kinds == {"a list", "an array"}):
         kind = "an array"
     elif not whole_lists and kinds == {"a list", "a tuple"}:
-        kind = _kind(type(column[0]))
+        kind = _kind(column[0].__class__)
     else:
         _differ(column, path, lambda value: f"is {_describe(value)}", _SAME_STRUCTURE)
 
@@ -121,8 +121,9 @@ def _arrays(column: Sequence[Any], types: set[type], path: str) -> np.ndarray:
         if any(issubclass(cls, np.ma.MaskedArray) for cls in types):
             raise DataError(f"A sample{_at(path)} is a masked array, and would lose its mask. Use .filled().")
         column = [as_numpy(value) for value in column]
-    dtypes = set(map(_DTYPE, column))
-    if len(dtypes) > 1 and {dtype.kind for dtype in dtypes} not in ({"U"}, {"S"}):
+    dtypes = list(map(_DTYPE, column))
+    # Strings of any widths are one type.
+    if dtypes.count(dtypes[0]) < len(dtypes) and {dtype.kind for dtype in dtypes} not in ({"U"}, {"S"}):
         _differ(column, path, lambda value: f"has dtype {value.dtype}", "Cast the samples to one dtype.")
     try:
         # np.array is several times as quick as np.stack, but it lets arrays of objects be ragged.
@@ -264,7 +265,7 @@ def _one_level(node: Any) -> tuple[Any, Any]:
 
 
 def _describe(value: Any) -> str:
-    kind = _kind(type(value))
+    kind = _kind(value.__class__)
     return f"a {type(value).__module__}.{type(value).__qualname__}" if kind == "an object" else kind
 
 

@@ -94,11 +94,11 @@ def _read(file: IO[bytes]) -> Iterator[bytes]:
 
 
 def _members(
-    file: IO[bytes], begin: Callable[[], Any], feed: Callable[[Any, bytes], Iterator[bytes]], error: Any
+    file: IO[bytes], begin: Callable[[], Any], feed: Callable[[Any, bytes], Any], error: Any
 ) -> Iterator[bytes]:
     """The content of each compressed stream in `file`, as `cat a.gz b.gz` leaves several.
 
-    `feed` gives the output of some input in bounded pieces, and stops at the stream's end.
+    `feed` gives the output of some input in bounded pieces, and returns what follows the stream's end.
     """
     stream = None
     for data in _read(file):

@@ -134,8 +134,11 @@ def _header_row(rows: list[tuple[int, list[str]]]) -> int:
         return bool(_known(row)) and not padded_title and len(set(names)) == len(names) and all(names[1:])
 
     named = next((number for number, row in enumerate(top) if is_header(row)), None)
-    if named is not None and (_known(top[named]) > 1 or all(map(may_be_title, top[:named]))):
-        return named
+    if named is not None:
+        # Above a sure header, "Saved Jan 5, 2024" is a title even if it has as many cells as the table.
+        is_sure = _known(top[named]) > 1
+        if all(may_be_title(row) or (is_sure and re.search(r"[\d ]", "".join(row))) for row in top[:named]):
+            return named
     first = next((number for number, row in enumerate(top) if not is_title(row)), 0)
     # Below a title there is a header and data. Otherwise the "title" is the header of a ragged table.
     return first if first + 1 < len(rows) else 0

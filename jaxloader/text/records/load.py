@@ -49,8 +49,8 @@ def located(records: Any) -> Iterator[tuple[Any, Place]]:
         return records._located()
     if isinstance(records, Mapping):
         raise TypeError(
-            f"records must be a path or an iterable of records, not a mapping with the keys {list(records)!r:.80}. "
-            "Pass [record] for one record, or choose one split of a dataset."
+            f"records must be a path or an iterable of records, not a mapping with the keys "
+            f"{list(records)!r:.80}. Pass [record] for one record, or choose one split of a dataset."
         )
     if hasattr(records, "columns") and hasattr(records, "iterrows"):  # A DataFrame iterates over its names.
         records = records.astype(object).where(records.notna(), None).to_dict("records")

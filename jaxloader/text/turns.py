@@ -76,7 +76,7 @@ class TurnFinder:
             if text.startswith(closing, at):
                 return at + len(closing), "".join(self._marker.findall(closing)[-1:])
         # Some models end a turn by writing the next role's token.
-        found = self._special.match(text, at)
+        found = None if self._closings else self._special.match(text, at)
         return (found.end(), found[0]) if found else (at, "")
 
     def _all_at_once(

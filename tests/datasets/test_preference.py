@@ -1,0 +1,95 @@
+import pytest
+
+import jaxloader as jl
+from tests.text_helpers import (
+    GPT2,
+    PLAIN_CHAT,
+    SMOL,
+    as_lists,
+    assistant,
+    hub_folder,
+    learned_texts,
+    ours,
+    plain_row,
+    theirs,
+    user,
+)
+
+BYTES = jl.load_tokenizer("bytes")
+END = "<|endoftext|>"
+OPENING = [user("a"), assistant("earlier"), user("b")]
+YES, NO = assistant("so yes"), assistant("so no")
+
+
+def test_each_side_of_real_pairs_equals_a_plain_reference(reference_data, unavailable):
+    path, folder = (
+        reference_data / "instructions/instruction-data-with-preference.json",
+        hub_folder(GPT2, unavailable),
+    )
+    data, encode = jl.PreferenceDataset(path, ours(folder), 128), theirs(folder).encode
+    assert len(data) == 1100
+    for record, pair in zip(jl.load_records(path), data, strict=True):
+        prompt = encode(jl.alpaca_format(record["instruction"], record["input"]))
+        for side, row in zip(("chosen", "rejected"), pair, strict=True):
+            assert as_lists(row) == plain_row(prompt, [*encode(record[side]), 50256], 128)
+    assert data.prompt(record) == prompt
+
+
+@pytest.mark.parametrize(
+    "record",
+    [
+        {"prompt": OPENING, "chosen": [YES], "rejected": [NO]},
+        {"prompt": OPENING, "chosen": "so yes", "rejected": "so no"},
+        {"messages": OPENING, "chosen": YES, "rejected": NO},
+        {"chosen": [*OPENING, YES], "rejected": [*OPENING, NO]},
+        {"prompt": OPENING, "chosen": [*OPENING, YES], "rejected": [*OPENING, NO]},
+        {"prompt": "b", "chosen": [*OPENING, YES], "rejected": [*OPENING, NO], "messages": [*OPENING, YES]},
+        {"prompt": "b", "chosen": [*OPENING, YES], "rejected": [*OPENING, NO]},
+    ],
+)
+def test_only_what_follows_the_shared_prompt_is_learned(record):
+    data = jl.PreferenceDataset([record], BYTES, 80, template=PLAIN_CHAT)
+    prompt = [*b"user: a", 256, *b"\nassistant: earlier", 256, *b"\nuser: b", 256, *b"\nassistant: "]
+    for row, answer in zip(data[0], (b"so yes", b"so no"), strict=True):
+        assert row.inputs[: len(prompt) + len(answer)].tolist() == [*prompt, *answer]
+        assert learned_texts(row, BYTES) == [answer.decode() + END]
+    assert data.prompt(record) == data.prompt({"prompt": OPENING}) == prompt
+
+
+def test_every_answer_after_the_sides_part_is_learned():
+    record = {"chosen": [user("a"), YES, user("b"), assistant("same")], "rejected": [user("a"), NO]}
+    chosen, _ = jl.PreferenceDataset([record], BYTES, 80, template=PLAIN_CHAT)[0]
+    assert learned_texts(chosen, BYTES) == [f"so yes{END}", f"same{END}"]
+
+
+def test_messages_choose_the_tokenizers_template_and_text_can_use_it(unavailable):
+    folder = hub_folder(SMOL, unavailable)
+    ids = theirs(folder).apply_chat_template([user("a"), NO], return_dict=True)["input_ids"]
+    as_messages = jl.PreferenceDataset([{"prompt": "a", "chosen": [YES], "rejected": [NO]}], ours(folder), 64)
+    record = {"prompt": "a", "chosen": "so yes", "rejected": "so no"}
+    for data in (as_messages, jl.PreferenceDataset([record], ours(folder), 64, template="default")):
+        assert data[0].rejected.inputs[: len(ids) - 1].tolist() == ids[:-1]
+        assert learned_texts(data[0].rejected, ours(folder)) == ["so no<|im_end|>"]
+
+
+def test_a_pair_is_dropped_whole():
+    records = [
+        {"prompt": "p", "chosen": a, "rejected": b} for a, b in [("x" * 50, "1"), "23", ("4", "x" * 50)]
+    ]
+    with pytest.warns(UserWarning, match="2 dropped"):
+        data = jl.PreferenceDataset(iter(records), BYTES, 50, on_overflow="drop")
+    assert [learned_texts(row, BYTES) for pair in data for row in pair] == [[f"2{END}"], [f"3{END}"]]
+    assert data._spans(0)[0].record == 1
+
+
+def test_bad_records_and_arguments_name_their_cause():
+    text = {"prompt": "p", "chosen": "a", "rejected": "b"}
+    for records, options, message in [
+        ([{"prompt": "p", "chosen": "a"}], {}, "record 0: .*'rejected'"),
+        ([{"chosen": "a", "rejected": "b"}], {"template": PLAIN_CHAT}, "record 0: .*no prompt"),
+        ([text, {**text, "chosen": [YES]}], {}, "record 1: .*holds messages"),
+        ([text], {"template": PLAIN_CHAT, "bos": True}, "bos is for Alpaca"),
+        ([text], {"template": "short", "template_vars": {}}, "template_vars is for chat"),
+    ]:
+        with pytest.raises(ValueError, match=message):
+            jl.PreferenceDataset(records, BYTES, 64, **options)

@@ -83,5 +83,5 @@ def main(argv: Sequence[str] | None = None) -> int:
         return 128 + signal.SIGPIPE
     except (DataError, OSError) as error:
         return _fail(error, BAD_DATA)
-    except (ValueError, ModuleNotFoundError) as error:
+    except (ValueError, TypeError, ImportError) as error:
         return _fail(error, BAD_USAGE)

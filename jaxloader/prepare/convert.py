@@ -63,6 +63,11 @@ def convert(
     folder = open_folder(dst, storage_options, to_write=True)
     source = open_folder(src, storage_options) if named and first is src else None
     with destination.writing(folder, overwrite) as lock:
+        if not overwrite and destination.has_receipts(folder.names()):
+            raise FileExistsError(
+                f"{folder} holds an unfinished run of tokenize. Choose another folder, or pass "
+                f"{destination.OVERWRITE}."
+            )
         if source and corpus._format == "jaxloader" and source.exists(MANIFEST_NAME):
             manifest = _copy(source, folder)
         else:

@@ -6,7 +6,7 @@ manifest changes from one to the other at once.
 
 import contextlib
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
 from jaxloader.corpus.manifest import KIND, MANIFEST_NAME, UNFINISHED_NAME, Manifest, parse_manifest
 from jaxloader.errors import DataError
@@ -26,6 +26,11 @@ def is_ours(name: str) -> bool:
     return name in (MANIFEST_NAME, UNFINISHED_NAME) or bool(
         _SCRAP.fullmatch(name) or re.fullmatch(LEASE, name)
     )
+
+
+def has_receipts(names: Iterable[str]) -> bool:
+    """Whether a folder with these files holds work from which `tokenize` can go on."""
+    return any(re.fullmatch(RECEIPT, name) for name in names)
 
 
 def corpus_in(folder: Folder, overwrite: bool) -> Manifest | None:
@@ -82,7 +87,7 @@ def writing(folder: Folder, overwrite: bool) -> Iterator[Lock]:
             with contextlib.suppress(OSError):
                 lock.check()
                 scrap = set(filter(_SCRAP.fullmatch, folder.names()))
-                if any(re.fullmatch(RECEIPT, name) for name in scrap):
+                if has_receipts(scrap):
                     error.add_note(
                         f"Finished shards are kept in {folder}: the same command goes on from them."
                     )

@@ -39,7 +39,7 @@ def cluster():
             "RAY_USAGE_STATS_ENABLED": "0",
             # Otherwise it swaps 127.0.0.1 for the address from which it would reach a public DNS server.
             "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
-            "RAY_AUTH_MODE": "disabled",
+            "RAY_AUTH_MODE": "token",  # The head makes one in HOME.
             "RAY_memory_monitor_refresh_ms": "0",
         }
         with python(HEAD, home, env=environment, stdin=subprocess.PIPE, stderr=None) as head:

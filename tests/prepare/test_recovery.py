@@ -147,6 +147,13 @@ def test_a_disk_that_fills_at_any_write_loses_nothing(tmp_path, monkeypatch):
         assert contents(tmp_path / str(room)) == expected
 
 
+def test_convert_does_not_discard_an_unfinished_run_unasked(source, out, texts):
+    interrupt(source, out, texts[250])
+    with pytest.raises(FileExistsError, match="holds an unfinished run"):
+        jl.convert([1, 2], out, "jaxloader")
+    assert run(source, out, Counting()).reused > 5
+
+
 def test_finished_text_is_not_encoded_again(source, out, texts):
     interrupt(source, out, texts[250])
     os.utime(source / "a.jsonl", (0, 0))  # A new date is no change.

@@ -17,7 +17,7 @@ from jaxloader.errors import DataError
 from jaxloader.terminal import progress
 from jaxloader.text.records import Place, located
 
-_CHUNK_CHARACTERS = 2**17 * min(os.cpu_count() or 1, 32)
+_CHUNK_CHARACTERS = 2**15 * min(os.cpu_count() or 1, 32)
 _IN_FLIGHT = 2  # While one chunk's ids are collected under the GIL, the other keeps the cores busy.
 
 

@@ -102,7 +102,7 @@ class _ChatPairs(ChatRecipe):
             prompt = prompt[:-1]
         if chosen[0]["role"] != "assistant" and rejected[0]["role"] != "assistant":
             # Each side is a whole conversation, unless it goes on from messages that it does not repeat.
-            if len(prompt) < 2 or chosen[0] == prompt[0]:
+            if [message["role"] for message in prompt] == ["user"] or chosen[:1] == prompt[:1]:
                 prompt = []
         elif not prompt:
             raise DataError(f"{place}: the record has no prompt. Add 'prompt', 'instruction' or 'messages'.")

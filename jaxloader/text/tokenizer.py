@@ -19,6 +19,7 @@ from jaxloader.text.engines.foreign import Foreign, stated
 from jaxloader.text.engines.huggingface import HuggingFace
 from jaxloader.text.engines.pieces import Pieces
 from jaxloader.text.engines.utf8 import END_ID, Utf8
+from jaxloader.text.records.places import warn
 from jaxloader.text.tokenizer_files import Declared, find_file, named_templates, read_declared
 
 MAX_FILE_BYTES = 2**28
@@ -219,6 +220,13 @@ def _from_file(path: Path, name: str, eos: int | str | None) -> Tokenizer:
 def _from_pieces(model: bytes, name: str, declared: Declared, eos: int | str | None) -> Tokenizer:
     engine = Pieces(model, [*declared.tokens.values(), *declared.special])
     own = engine.processor
+    token = declared.tokens.get("eos_token")
+    if eos is None and token and engine.token_id(token) is None and own.eos_id() >= 0:
+        warn(
+            f"The config files beside {name} declare the end token {token!r}, which it lacks, so they are "
+            f"ignored and its own {own.id_to_piece(own.eos_id())!r} is used. Pass eos= to choose another."
+        )
+        declared = Declared()
     declared = dataclasses.replace(
         declared,
         eos_ids=(own.eos_id(),) if own.eos_id() >= 0 else declared.eos_ids,

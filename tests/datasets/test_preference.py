@@ -62,6 +62,13 @@ def test_every_answer_after_the_sides_part_is_learned():
     assert learned_texts(chosen, BYTES) == [f"so yes{END}", f"same{END}"]
 
 
+def test_a_system_prompt_that_the_sides_do_not_repeat_is_kept():
+    system = {"role": "system", "content": "S"}
+    record = {"prompt": [system], "chosen": [user("a"), YES], "rejected": [user("a"), NO]}
+    for row in jl.PreferenceDataset([record], BYTES, 80, template=PLAIN_CHAT)[0]:
+        assert BYTES.decode(row.inputs).startswith(f"system: S{END}\nuser: a")
+
+
 def test_messages_choose_the_tokenizers_template_and_text_can_use_it(unavailable):
     folder = hub_folder(SMOL, unavailable)
     ids = theirs(folder).apply_chat_template([user("a"), NO], return_dict=True)["input_ids"]

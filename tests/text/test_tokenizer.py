@@ -116,6 +116,13 @@ def test_absent_sentencepiece_ids_are_none(tmp_path):
     assert (tok.bos_id, tok.eos_id) == (None, None)
 
 
+def test_a_model_beside_another_tokenizers_config_warns_and_keeps_its_own_end(tmp_path):
+    (tmp_path / "m.model").write_bytes(pieces_model())
+    folder_with(tmp_path, small_bpe(), tokenizer_config={"eos_token": "<|endoftext|>"})
+    with pytest.warns(UserWarning, match="its own '</s>' is used"):
+        assert jl.load_tokenizer(tmp_path / "m.model").eos_id == 2
+
+
 def test_a_user_defined_end_piece_stays_text(tmp_path):
     path = tmp_path / "m.model"
     path.write_bytes(pieces_model(bos_id=-1, eos_id=-1, user_defined_symbols=["<|endoftext|>", "<think>"]))

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
+from typing import Any
 
 import numpy as np
 
@@ -68,7 +69,8 @@ def whole_limit(tokenizer: Tokenizer) -> int:
     if isinstance(tokenizer._engine, Pieces):
         from sentencepiece import sentencepiece_model_pb2
 
-        trainer = sentencepiece_model_pb2.ModelProto.FromString(tokenizer._engine.content()).trainer_spec
+        messages: Any = sentencepiece_model_pb2  # Its classes are made at run time.
+        trainer = messages.ModelProto.FromString(tokenizer._engine.content()).trainer_spec
         # SentencePiece adds up a unigram model's scores in float32 from the start of the text. So which of
         # two close splits wins depends on all that came before, and no cut is quite without effect.
         if trainer.model_type == trainer.UNIGRAM:
@@ -98,5 +100,6 @@ def encode(block: Block, tokenizer: Tokenizer, dtype: np.dtype) -> tuple[np.ndar
             f"{tokenizer._name} gave the id {ids.max():,}, but says that its vocab_size is "
             f"{tokenizer.vocab_size:,}. Make that one more than its largest id."
         )
+    assert tokenizer.eos_id is not None
     ends = np.delete(lengths.cumsum(), block.unfinished)
     return np.insert(ids.astype(dtype), ends, tokenizer.eos_id), ends + np.arange(1, len(ends) + 1)

@@ -5,7 +5,6 @@ What the shards hold depends on the input and the shard size alone, never on who
 
 import collections
 import contextlib
-import functools
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, field
@@ -65,8 +64,11 @@ def on_threads(
 ) -> list[Outcome]:
     """Does the work in this process. Tokenizers release the GIL, and threads are safe where fork is not."""
     pool = ThreadPoolExecutor(workers, thread_name_prefix="jaxloader-encode")
+
+    def submit(block: Block) -> Future:
+        return pool.submit(encode, block, tokenizer, job.dtype)
+
     try:
-        submit = functools.partial(pool.submit, encode, tokenizer=tokenizer, dtype=job.dtype)
         return write_parts(job, tokenizer, parts, submit, 2 * workers, advance)
     finally:
         pool.shutdown(cancel_futures=True)
@@ -87,7 +89,8 @@ def write_parts(
             else:
                 writer = writer or stack.enter_context(ShardWriter(folder, job.dtype))
                 if block and encoded:
-                    writer.add(*encoded.result(), block.origins)
+                    ids, ends = encoded.result()
+                    writer.add(ids, ends, block.origins)
                 else:
                     job.lock.check()
                     index = len(outcome.receipt.shards)

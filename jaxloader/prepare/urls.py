@@ -135,8 +135,11 @@ class Url:
         transport = self._connection.transport
 
         async def attempt() -> None:
-            with contextlib.suppress(FileExistsError):
+            try:
                 await transport.call("pipe_file", self._address, data, mode="create")
+            except OSError:  # Services spell "it exists" in many ways.
+                if not await transport.call("exists", self._address):
+                    raise
 
         run(self._persist(attempt))
         with contextlib.suppress(FileNotFoundError):

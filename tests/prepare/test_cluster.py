@@ -84,7 +84,8 @@ import os, pathlib, time
 class Hanging:
     vocab_size, eos_id, notes = 257, 256, pathlib.Path(__file__).parent
     def encode(self, text):
-        role = "encoder" if text == "hang here" else "reader" if len(text) == 192 else None
+        lead = len(text) == 192 and "long one" in text
+        role = "encoder" if text == "hang here" else "reader" if lead else None
         if role and not (self.notes / role).exists() and any(self.notes.glob("ray/receipt-*")):
             (self.notes / "draft").write_text(str(os.getpid()))
             (self.notes / "draft").rename(self.notes / role)

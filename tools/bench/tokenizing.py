@@ -114,7 +114,7 @@ def _speed(report: Report, scratch: Path, texts: list[str], tokenizer_file: Path
         else:
             arguments = (source, tokenizer_file, scratch / "train.bin")
             contenders["nanoGPT's way"] = lambda: peer.submit(_nanogpt, *arguments).result()
-        times = medians(contenders, rounds=3)
+        times = medians(contenders, rounds=5)
     ids = jl.load_tokens(out)[:]
     for name, time in times.items():
         report.figure(f"{name}, records", len(ids) / time / 1e6, "M tok/s")
@@ -146,7 +146,7 @@ def _peak_megabytes(source: Path, tokenizer_file: Path, out: Path) -> float:
 
 
 def _memory(report: Report, scratch: Path, texts: list[str], tokenizer_file: Path) -> None:
-    texts = texts[: len(texts) // 2]
+    texts = texts[: len(texts) // 4]
     for kind, name in (("records", "memory.jsonl"), ("one text file", "memory.txt")):
         peaks = []
         for times in (1, 10):

@@ -23,7 +23,8 @@ from bench.harness import Report, delivery_rate, medians
 
 Streams = dict[str, Iterator[Any]]
 
-WORKLOADS = {  # Samples in the dataset, batch size, and the shape and dtype of each array of a sample.
+# Samples in the dataset, batch size, and the shape and dtype of each array of a sample.
+WORKLOADS: dict[str, tuple[int, int, list[Any]]] = {
     "32 pairs of 256 ids": (65_536, 32, [((256,), np.int32)] * 2),
     "64 pairs of 1024 ids": (32_768, 64, [((1024,), np.int32)] * 2),
     "64 images of 64x64x3 with labels": (4_096, 64, [((64, 64, 3), np.float32), ((), np.int32)]),

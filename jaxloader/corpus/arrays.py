@@ -16,7 +16,9 @@ def array_shard(tokens: Any) -> Shard:
     array = _integers(tokens)
     extent = _mapped_extent(array)
     if extent is None:
-        extent = Extent(MemoryFile(np.require(array, requirements=("C", "A"))), 0, len(array), array.dtype)
+        # In native byte order, since pickling would turn it into that behind the extent's back.
+        array = np.require(array, array.dtype.newbyteorder("="), ("C", "A"))
+        extent = Extent(MemoryFile(array), 0, len(array), array.dtype)
     return Shard("array", extent)
 
 

@@ -13,7 +13,7 @@ import numpy as np
 from jaxloader.errors import DataError
 
 EDGE = 4096
-"""How many bytes from each end of a file are enough to tell its format."""
+"""How many bytes from the start of a file are enough to tell its format."""
 
 _LONG_READ = 1 << 17
 
@@ -77,14 +77,9 @@ class LocalFile(File):
             if not stat.S_ISREG(status.st_mode):
                 raise DataError(f"{self.name} is not a regular file. Save the ids to a file and pass that")
             self.size, self._modified, self._inode = status.st_size, status.st_mtime_ns, status.st_ino
-            self._edges = self._checksum_edges(descriptor)
+            self._head = _checksum_head(descriptor)
         finally:
             os.close(descriptor)
-
-    def _checksum_edges(self, descriptor: int) -> int:
-        _advise(descriptor, 0, 0, "RANDOM")
-        head = os.pread(descriptor, EDGE, 0)
-        return zlib.crc32(head + os.pread(descriptor, EDGE, max(EDGE, self.size - EDGE)))
 
     def open(self) -> int:
         """A descriptor, for the caller to verify and close."""
@@ -101,10 +96,21 @@ class LocalFile(File):
         if status.st_mtime_ns != self._modified:
             raise self.changed("its modification time is different")
         if status.st_ino != self._inode:
-            # Mounted buckets number the same file anew from time to time, so the content has the last word.
-            if self._checksum_edges(descriptor) != self._edges:
+            # Mounted buckets, which have no device, number the same file anew from time to time.
+            if os.major(status.st_dev) or _checksum_head(descriptor) != self._head:
                 raise self.changed("another file has taken its place")
             self._inode = status.st_ino
+
+    def read(self, offset: int, count: int) -> bytes:
+        if not 0 <= count <= EDGE:
+            return super().read(offset, count)
+        descriptor = self.open()  # The short way, for the headers of thousands of shards.
+        try:
+            data = os.pread(descriptor, count, offset)
+            self.verify(descriptor)
+        finally:
+            os.close(descriptor)
+        return data if len(data) == min(count, self.size - offset) else super().read(offset, count)
 
     def check(self) -> None:
         try:
@@ -142,6 +148,11 @@ class LocalFile(File):
         for file, group in by_file.items():
             if group and file._read_each(group, _read_fully):
                 raise file.changed(f"it ends before its {file.size:,} bytes")
+
+
+def _checksum_head(descriptor: int) -> int:
+    _advise(descriptor, 0, 0, "RANDOM")
+    return zlib.crc32(os.pread(descriptor, EDGE, 0))
 
 
 def _advise(descriptor: int, offset: int, count: int, advice: str) -> None:

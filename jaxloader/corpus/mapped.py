@@ -4,19 +4,21 @@ import mmap
 import threading
 import weakref
 from collections.abc import Sequence
+from typing import Any, cast
 
 import numpy as np
 
 from jaxloader.corpus import memory
 from jaxloader.corpus.files import LocalFile, MemoryFile
+from jaxloader.corpus.paging import Paging
 from jaxloader.corpus.shards import Extent
 from jaxloader.corpus.watch import Watch
 
 MOST_MAPS = 32_000
 """For all corpora of a process together: half of what Linux allows."""
 
-_UNREADY, _SCATTERED, _IN_ORDER = range(3)
-_PROBE_EVERY = 64
+_UNMAPPED = -1
+_FIRST = np.zeros(1, np.int64)
 _live: "weakref.WeakSet[MappedReader]" = weakref.WeakSet()
 _live_lock = threading.Lock()
 
@@ -45,80 +47,101 @@ class MappedReader:
         self._kinds = np.array([self._dtypes.index(extent.dtype) for extent in extents])
         self._sizes = np.array([extent.dtype.itemsize for extent in extents])
         self._arrays: dict[int, np.ndarray] = {}
+        self._bytes: dict[int, memoryview] = {}
         self._origins = np.zeros(len(extents), np.int64)  # Position p is at address origin + p * size.
-        self._modes = np.full(len(extents), _UNREADY, np.int8)
+        self._advice = np.full(len(extents), _UNMAPPED, np.int8)
         self._watch = Watch([extent.file for extent in extents])
+        self._paging = Paging(int((np.diff(bounds) * self._sizes)[self._mapped].sum()))
         self._lock = threading.Lock()
-        self._cold = self.maps > 0
 
     def windows(self, starts: np.ndarray, width: int, dtype: np.dtype) -> np.ndarray:
         """The `width` numbers from each of `starts`, which are at least one and lie in range."""
-        mode = _IN_ORDER if _in_order(starts, width) else _SCATTERED
         if len(self._extents) == 1:
-            files = None
+            # Each NumPy call may hand over the GIL, so the commonest case makes as few as it can.
             self._extents[0].file.check()
-            if self._modes[0] != mode:
-                self._prepare(0, mode)
+            files, touched, crossings = None, _FIRST, []
         else:
-            files = self._bounds[1:].searchsorted(starts, "right")
-            crossing = np.flatnonzero(starts + width > self._bounds[1:][files])
-            lasts = self._bounds[1:].searchsorted(starts[crossing] + width)
-            self._touch(files, crossing, lasts, mode)
+            files, touched, crossings = self._locate(starts, width)
+            self._watch.check(touched)
 
-        if self._cold and mode == _SCATTERED:
-            self._order_pages(starts, width, np.zeros_like(starts) if files is None else files)
+        scattered = not _in_order(starts, width)
+        self._prepare(touched, read_ahead=self._paging.read_ahead or not scattered)
+        if scattered:
+            self._paging.before(
+                len(starts), lambda few: memory.rows_at(self._addresses(starts, files, few), 1)
+            )
+            if self._paging.cold:
+                self._prepare(touched, read_ahead=False)
+                self._order_pages(starts, width, np.zeros_like(starts) if files is None else files)
+
         faults = memory.major_faults()
         if files is None:
             rows = memory.rows_of(self._arrays[0], starts, width).astype(dtype, copy=False)
         else:
-            rows = self._gather(starts, width, dtype, files, crossing)
-            self._patch(rows, starts, files, crossing, lasts)
-        if mode == _SCATTERED:
-            self._cold = self.maps > 0 and memory.major_faults() > faults
+            rows = self._gather(starts, width, dtype, files, [crossing[0] for crossing in crossings])
+            self._patch(rows, crossings)
+        if scattered:
+            self._paging.after(memory.major_faults() - faults)
         return rows
 
-    def _touch(self, files: np.ndarray, crossing: np.ndarray, lasts: np.ndarray, mode: int) -> None:
-        """Makes every file that these rows lie in safe to read."""
-        marks = np.zeros(len(self._extents), bool)
-        marks[files] = True
-        for first, last in zip(files[crossing].tolist(), lasts.tolist(), strict=True):
-            marks[first : last + 1] = True
-        touched = np.flatnonzero(marks)
-        self._watch.check(touched)
-        for number in touched[self._modes[touched] != mode].tolist():
-            self._prepare(number, mode)
+    def _locate(self, starts: np.ndarray, width: int) -> tuple[np.ndarray, np.ndarray, list[list[int]]]:
+        """Each row's first file, all files touched, and the rows that cross files.
 
-    def _prepare(self, number: int, mode: int) -> None:
+        A crossing is a row, its first and last file, and its place in the first.
+        """
+        stops = self._bounds[1:]
+        files = stops.searchsorted(starts, "right")
+        marks = np.zeros(len(stops), bool)
+        marks[files] = True
+        crossings = []
+        if len(rows := np.flatnonzero(starts + width > stops[files])):
+            firsts, lasts = files[rows], stops.searchsorted(starts[rows] + width)
+            crossings = np.array([rows, firsts, lasts, starts[rows] - self._bounds[firsts]]).T.tolist()
+            marks[lasts] = True
+            for _, first, last, _ in crossings:
+                if last > first + 1:
+                    marks[first:last] = True
+        return files, np.flatnonzero(marks), crossings
+
+    def _prepare(self, touched: np.ndarray, *, read_ahead: bool) -> None:
+        advice = mmap.MADV_NORMAL if read_ahead else mmap.MADV_RANDOM
+        for number in touched[self._advice[touched] != advice].tolist():
+            with self._lock:
+                if number not in self._arrays:
+                    self._map(number)
+                file, offset, _, _ = self._extents[number]
+                if self._mapped[number]:
+                    memory.advise(self._arrays[number].ctypes.data - offset, file.size, advice)
+                self._advice[number] = advice
+
+    def _map(self, number: int) -> None:
         file, offset, length, dtype = self._extents[number]
-        with self._lock:
-            if number not in self._arrays:
-                content = file.array if isinstance(file, MemoryFile) else memory.map_file(file)  # type: ignore[arg-type]
-                array = self._arrays[number] = np.ndarray((length,), dtype, content, offset)
-                self._origins[number] = array.ctypes.data - int(self._bounds[number]) * dtype.itemsize
-            if isinstance(file, LocalFile):
-                # Read-ahead multiplies what scattered rows take from the disk, and rows in order need it.
-                advice = mmap.MADV_RANDOM if mode == _SCATTERED else mmap.MADV_NORMAL
-                memory.advise(self._arrays[number].ctypes.data - offset, file.size, advice)
-            self._modes[number] = mode
+        content = memory.map_file(file) if isinstance(file, LocalFile) else cast(MemoryFile, file).array
+        array = np.ndarray((length,), dtype, content, offset)
+        self._origins[number] = array.ctypes.data - int(self._bounds[number]) * dtype.itemsize
+        self._bytes[number], self._arrays[number] = array.view(np.uint8).data, array
+
+    def _addresses(
+        self, starts: np.ndarray, files: np.ndarray | None, rows: slice = slice(None)
+    ) -> np.ndarray:
+        numbers = 0 if files is None else files[rows]
+        return self._origins[numbers] + starts[rows] * self._sizes[numbers if len(self._dtypes) > 1 else 0]
 
     def _order_pages(self, starts: np.ndarray, width: int, files: np.ndarray) -> None:
-        """Has the disk fetch the rows side by side. A few are left out: their faults show if it is needed."""
-        wanted = self._mapped[files]
-        wanted[_PROBE_EVERY // 2 :: _PROBE_EVERY] = False
-        starts, files = starts[wanted], files[wanted]
-        addresses = self._origins[files] + starts * self._sizes[files]
+        """Has the disk fetch the rows side by side, where page faults would fetch them in turn."""
+        starts, files = starts[self._mapped[files]], files[self._mapped[files]]
         sizes = np.minimum(width, self._bounds[files + 1] - starts) * self._sizes[files]
-        for address, size in zip(addresses.tolist(), sizes.tolist(), strict=True):
+        for address, size in zip(self._addresses(starts, files).tolist(), sizes.tolist(), strict=True):
             memory.advise(address, size, mmap.MADV_WILLNEED)
 
     def _gather(
-        self, starts: np.ndarray, width: int, dtype: np.dtype, files: np.ndarray, crossing: np.ndarray
+        self, starts: np.ndarray, width: int, dtype: np.dtype, files: np.ndarray, crossing: list[int]
     ) -> np.ndarray:
-        """One copy for all files of a dtype. Rows that cross files come out blank."""
-        blank = np.zeros(width, np.int64)
-        sizes = self._dtypes[0].itemsize if len(self._dtypes) == 1 else self._sizes[files]
-        addresses = self._origins[files] + starts * sizes
-        addresses[crossing] = blank.ctypes.data
+        """One copy for all files of a dtype. The rows that cross files come out blank."""
+        addresses = self._addresses(starts, files)
+        if crossing:
+            blank = np.zeros(width, np.int64)
+            addresses[crossing] = blank.ctypes.data
         if len(self._dtypes) == 1:
             stored = self._dtypes[0]
             return memory.rows_at(addresses, width * stored.itemsize).view(stored).astype(dtype, copy=False)
@@ -128,20 +151,19 @@ class MappedReader:
                 rows[chosen] = memory.rows_at(addresses[chosen], width * stored.itemsize).view(stored)
         return rows
 
-    def _patch(
-        self, rows: np.ndarray, starts: np.ndarray, files: np.ndarray, crossing: np.ndarray, lasts: np.ndarray
-    ) -> None:
-        firsts = files[crossing]
-        offsets = starts[crossing] - self._bounds[firsts]
-        for row, first, last, offset in np.stack([crossing, firsts, lasts, offsets], 1).tolist():
-            rest = rows[row]
+    def _patch(self, rows: np.ndarray, crossings: list[list[int]]) -> None:
+        """Fills in the rows that cross files."""
+        # Where no conversion is needed, memoryviews copy for less than arrays do, and keep the GIL.
+        plain = self._dtypes == [rows.dtype]
+        target: Any = rows.reshape(-1).view(np.uint8).data if plain else rows.reshape(-1)
+        sources, unit = (self._bytes, rows.itemsize) if plain else (self._arrays, 1)
+        width = rows.shape[1] * unit
+        for row, first, last, offset in crossings:
+            at, stop, offset = row * width, (row + 1) * width, offset * unit
             for number in range(first, last + 1):
-                piece = self._arrays[number][offset : offset + len(rest)]
-                if piece.dtype == rest.dtype:
-                    rest.data[: len(piece)] = piece.data.cast("B").cast(rest.data.format)  # Keeps the GIL.
-                else:
-                    rest[: len(piece)] = piece
-                rest, offset = rest[len(piece) :], 0
+                piece = sources[number][offset : offset + stop - at]
+                target[at : at + len(piece)] = piece
+                at, offset = at + len(piece), 0
 
 
 def _in_order(starts: np.ndarray, width: int) -> bool:

@@ -1,6 +1,7 @@
 """Names of files: their order, and what kind of place they name."""
 
 import re
+from functools import lru_cache
 
 _URL = re.compile(r"[A-Za-z][A-Za-z0-9+.-]+(://|::)")
 _NUMBER = re.compile(r"([0-9]+)")
@@ -12,8 +13,12 @@ def natural_key(name: str) -> tuple[tuple[tuple[str | int, ...], ...], str]:
     >>> sorted(["part10.bin", "part2.bin"], key=natural_key)
     ['part2.bin', 'part10.bin']
     """
-    parts = (_NUMBER.split(part) for part in name.split("/"))
-    return tuple(tuple(int(run) if i % 2 else run for i, run in enumerate(runs)) for runs in parts), name
+    return tuple(map(_runs, name.split("/"))), name
+
+
+@lru_cache(64)
+def _runs(part: str) -> tuple[str | int, ...]:
+    return tuple(int(run) if i % 2 else run for i, run in enumerate(_NUMBER.split(part)))
 
 
 def is_url(path: object) -> bool:

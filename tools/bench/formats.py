@@ -1,8 +1,9 @@
 """The two formats that cost something to open.
 
-Go writes 20M ids as a gob, and times its own `Decode` of the file into a `[]int`, leaving out its start-up.
-We time `load_tokens` on the same file, in turns with it. For a Megatron index of 20M documents, we time
-opening it and reading its last end, and count the bytes that this reads and the memory that it keeps.
+Go writes 20M ids as a gob, and times its own `Decode` of the file into a `[]int`, leaving out its start-up:
+both into an empty slice and into one that has room already. We time `load_tokens` on the same file, in turns
+with it. For a Megatron index of 20M documents, we time opening it and reading its last end, and count the
+bytes that this reads and the memory that it keeps.
 """
 
 import os
@@ -54,6 +55,9 @@ func main() {
 		check(file.Close())
 		return
 	}
+	if room, err := strconv.Atoi(os.Getenv("ROOM")); err == nil {
+		ids = make([]int, 0, room)
+	}
 	start := time.Now()
 	file, err := os.Open(os.Args[1])
 	check(err)
@@ -82,15 +86,24 @@ def gob(report: Report, scratch: Path) -> None:
     subprocess.run(["go", "build", "-o", program, source], check=True, env=offline)
     subprocess.run([program, path, str(COUNT)], check=True)
 
-    def go() -> list[bytes]:
-        return subprocess.run([program, path], check=True, capture_output=True).stdout.split()
+    def go(room: int = 0) -> list[bytes]:
+        return subprocess.check_output([program, path], env={"ROOM": str(room)}).split()
 
     if load_tokens(path)[:].sum(dtype=np.int64) != int(go()[1]):
         raise AssertionError("Go and jaxloader read different ids")
-    times = medians({"ours": lambda: seconds(lambda: load_tokens(path)), "go": lambda: float(go()[0])})
+    times = medians(
+        {
+            "ours": lambda: seconds(lambda: load_tokens(path)),
+            "go": lambda: float(go()[0]),
+            "sized": lambda: float(go(COUNT)[0]),
+        },
+        rounds=5,
+    )
     report.figure("gob of 20M tokens: load_tokens", times["ours"] * 1e3, "ms")
     report.figure("gob of 20M tokens: Go", times["go"] * 1e3, "ms")
-    report.figure("gob of 20M tokens: our time over Go's", times["ours"] / times["go"], "x", at_most=2)
+    report.figure("gob of 20M tokens: Go, told the length beforehand", times["sized"] * 1e3, "ms")
+    ratio = times["ours"] / min(times["go"], times["sized"])
+    report.figure("gob of 20M tokens: our time over Go's better one", ratio, "x", at_most=2)
 
 
 def megatron(report: Report, scratch: Path) -> None:

@@ -30,6 +30,13 @@ def shuffled(corpus: Any, batch_size: int = 64, context_len: int = 1024) -> Any:
     return jl.DataLoader(jl.TokenDataset(corpus, context_len), batch_size, shuffle=True)
 
 
+def warm(corpus: Any) -> None:
+    """Brings every page into the cache, and maps it."""
+    data = jl.TokenDataset(corpus, 2**16, stride=2**16)
+    for index in range(len(data)):
+        data[index]
+
+
 def run(report: Report, scratch: Path) -> None:
     huge(report, scratch)
     sharded(report, scratch)
@@ -72,7 +79,8 @@ def sharded(report: Report, scratch: Path) -> None:
             name: iter(shuffled(corpus, batch_size, context_len)) for name, corpus in corpora.items()
         }
         tokens = batch_size * context_len
-        for batches in iterators.values():
+        for name, batches in iterators.items():
+            warm(corpora[name])
             delivery_rate(batches, tokens, 1.0)
         rates = medians({name: partial(delivery_rate, each, tokens) for name, each in iterators.items()}, 5)
         name = f"10,000 shards: {batch_size}x{context_len}"

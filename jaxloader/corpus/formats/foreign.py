@@ -47,6 +47,9 @@ _CONTROLS = bytes(set(range(32)) - set(b"\t\n\f\r\x1b"))
 _CONTROL = re.compile(f"[{re.escape(_CONTROLS.decode())}\x7f-\x9f\ud800-\udfff\ufffd]")
 _BREAKS = " \n\u3001\u3002\uff0c"
 _WIDE = ("utf-32-le", "utf-32-be", "utf-16-le", "utf-16-be")
+_DOUBLE_BYTE = ("cp932", "gb18030", "cp949", "big5", "euc-jp")
+_MARKS = {encoding: "\ufeff".encode(encoding) for encoding in _WIDE}
+_DECODERS = {name: getattr(codecs, f"{name.replace('-', '_')}_decode") for name in ("utf-8", *_WIDE)}
 
 
 def foreign_kind(file: File, head: bytes, id_size: int | None) -> str | None:
@@ -57,14 +60,13 @@ def foreign_kind(file: File, head: bytes, id_size: int | None) -> str | None:
         return f"a Python pickle, which is never loaded. {_RESAVE}"
     if id_size != 1 and _is_text(head, sure=id_size is not None):  # Text is its own ids, a byte each.
         return f"text, not token ids. {_TOKENIZE}"
-    for encoding in _WIDE:
-        name = encoding[:6].upper()
-        if head.startswith("\ufeff".encode(encoding)) and _is_plain(_decoded(head, encoding)):
-            return f"{name} text, not token ids. {_TOKENIZE}"
+    for encoding, mark in _MARKS.items():
+        if head.startswith(mark) and _is_plain(_decoded(head, encoding)):
+            return f"{encoding.upper()} text, not token ids. {_TOKENIZE}"
         if id_size is None and _is_unmarked_text(_decoded(head, encoding)):
             return (
-                f"{name} text, by the look of it. {_TOKENIZE}. If it does hold ids, one for each character, "
-                f"pass dtype='uint{encoding[4:6]}'"
+                f"{encoding.upper()} text, by the look of it. {_TOKENIZE}. If it does hold ids, one for each "
+                f"character, pass dtype='uint{encoding[4:6]}'"
             )
     return None
 
@@ -90,6 +92,8 @@ def _is_text(head: bytes, sure: bool) -> bool:
     spaced = b" " in head or b"\n" in head
     if head.startswith(codecs.BOM_UTF8) or min(len(set(head[::2])), len(set(head[1::2]))) >= 24:
         return len(head) >= 256 or "\ufffd" not in _decoded(head, "utf-8") or (spaced and not sure)
+    if len(set(head)) >= 32 and any(_is_plain(head.decode(name, "replace")[:-1]) for name in _DOUBLE_BYTE):
+        return True
     if sure:  # A few ids, or one over and over, can spell anything.
         return (spaced or len(set(head)) >= 8) and len(set(head)) >= 5 and _is_plain(_decoded(head, "utf-8"))
     return _is_plain(_decoded(head, "utf-8")) or (
@@ -99,9 +103,10 @@ def _is_text(head: bytes, sure: bool) -> bool:
 
 def _decoded(head: bytes, encoding: str) -> str:
     """The text of `head`, but for a last character that may be cut."""
-    with contextlib.suppress(UnicodeDecodeError):
-        return codecs.getincrementaldecoder(encoding)().decode(head)
-    return "\ufffd"
+    try:
+        return _DECODERS[encoding](head, "strict", False)[0]
+    except UnicodeDecodeError:
+        return "\ufffd"
 
 
 def _is_plain(text: str) -> bool:
@@ -109,6 +114,6 @@ def _is_plain(text: str) -> bool:
 
 
 def _is_unmarked_text(text: str) -> bool:
-    if sum(map(text.count, _BREAKS)) * 50 < len(text) or not _is_plain(text):
+    if not _is_plain(text) or sum(map(text.count, _BREAKS)) * 50 < len(text):
         return False
     return not ("\u0100" in text and max(text) == "\u0100")  # Bytes as ids, with 256 to end a document.

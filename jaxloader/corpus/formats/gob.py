@@ -13,6 +13,7 @@ from jaxloader.errors import DataError
 
 # A length, a negative type id, "a slice", and the start of its name and id.
 _SLICE_TYPE = re.compile(rb"[\x0b-\x7f](\x7f|\xff[\x80-\xff]|\xfe..)\x02\x01[\x01\x02]", re.DOTALL)
+_ANY_TYPE = re.compile(rb"[\x0b-\x7f](\x7f|\xff[\x80-\xff])[\x01-\x04]\x01[\x01\x02]")
 _BYTES_VALUE = re.compile(rb"([\x03-\x7f]|\xff.|\xfe..|\xfd...|\xfc....|\xfb.....)\x0a\x00", re.DOTALL)
 _SIGNED, _UNSIGNED = 4, 6
 _LONGEST = 9  # Bytes in a number: a marker, 256 - n, and then n of them.
@@ -80,11 +81,11 @@ def _definition(head: bytes) -> tuple[int, int, _Cursor] | None:
 
 def looks_like_gob(head: bytes) -> bool:
     """Whether this may be a gob stream that `open_shard` does not take."""
-    if _SLICE_TYPE.match(head) and head[1] in (0x7F, 0xFF):
+    if _ANY_TYPE.match(head):
         return True
     # Most ids take a marker, which falls on even and odd bytes alike.
-    marks = [part.count(0xFE) + part.count(0xFD) for part in (head[::2], head[1::2])]
-    return min(marks) > max(8, len(head) / 20)
+    marks = [part.count(0xFE) + part.count(0xFD) for part in (head[:1024:2], head[1:1024:2])]
+    return min(marks) > max(8, len(head[:1024]) / 20)
 
 
 def decode(file: File, dtype: np.dtype | None = None) -> np.ndarray:

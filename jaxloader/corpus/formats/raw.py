@@ -33,7 +33,7 @@ def open_shard(candidate: Candidate) -> Shard:
         raise DataError(f"{file.name} is {kind}")
     if dtype is None:
         _refuse_remnants(file, head)
-        dtype = _width(file)
+        dtype = _width(file, head)
     elif dtype.itemsize == 2 and dtype.isnative and len(head) >= 256 and _verdict(head) is UINT32:
         warnings.warn(
             f"{file.name} is read as {dtype}, but every second id is tiny, as if it held uint32", stacklevel=2
@@ -59,12 +59,14 @@ def _refuse_remnants(file: File, head: bytes) -> None:
         )
 
 
-def _width(file: File) -> np.dtype:
+def _width(file: File, head: bytes) -> np.dtype:
     if file.size % 2:
         raise DataError(
             f"{file.name} has {file.size:,} bytes, an odd number, so it cannot be whole uint16 or uint32 "
             "ids. If it was cut off, copy it again; if each id is one byte, pass dtype='uint8'"
         )
+    if _verdict(head[:2048]) is UINT16:  # No stretch of uint32 ids looks like that.
+        return UINT16
     for places in (3, 64):
         sample = _sample(file, places)
         if (dtype := _verdict(sample)) is not None:
@@ -102,13 +104,13 @@ def _sample(file: File, places: int) -> bytes:
 def _verdict(sample: bytes) -> np.dtype | None:
     """The width, if the evidence is one-sided: each word's halves are alike, or the high one is tiny."""
     halves = np.frombuffer(sample, "<u2", len(sample) // 4 * 2)
-    low, high = halves[::2], halves[1::2]
-    lows, highs = np.count_nonzero(low >= _TINY), np.count_nonzero(high >= _TINY)
+    large = halves >= _TINY
+    lows, highs = int(np.count_nonzero(large[::2])), int(np.count_nonzero(large[1::2]))
     if not highs:
         return UINT32 if lows >= _ENOUGH else None
     if min(lows, highs) < 2 or max(lows, highs) > 2 * min(lows, highs) + 4:
         return None
     # Ids past 2^20, or floats, have large high halves too, but of another size than their low halves.
-    bits = np.log2(halves.astype(np.float32) + 1)
-    gap = abs(float(bits[::2].sum() - bits[1::2].sum())) / len(low)
-    return UINT16 if gap < 1 + 16 / len(low) ** 0.5 else None
+    bits, pairs = np.log2(halves + np.float32(1)), len(halves) // 2
+    gap = abs(float(np.add.reduce(bits[::2] - bits[1::2]))) / pairs
+    return UINT16 if gap < 1 + 16 / pairs**0.5 else None

@@ -80,7 +80,7 @@ class TestItsubakiGpt:
             == "### Instruction:\nWrite add function\n\n### Response:\n"
         )
 
-    @pytest.mark.filterwarnings("ignore:.*cut")
+    @pytest.mark.filterwarnings("ignore:.*truncated")
     @pytest.mark.parametrize("context_len", [512, 50])
     def test_an_alpaca_file_is_masked_shifted_and_padded_or_cut(self, tmp_path, context_len):
         (tmp_path / "alpaca.json").write_text(

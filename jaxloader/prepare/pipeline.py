@@ -84,7 +84,8 @@ def write_parts(
     with contextlib.ExitStack() as stack:
         for (part, outcome, position, block, text_sha256), encoded in _started(steps, submit, ahead):
             if block is None and text_sha256 is None:
-                receipts.save(folder, outcome.receipt, part.number)
+                if outcome.receipt.shards:
+                    receipts.save(folder, outcome.receipt, part.number)
                 outcomes.append(outcome)
             else:
                 writer = writer or stack.enter_context(ShardWriter(folder, job.dtype))

@@ -7,8 +7,9 @@ from typing import Any
 
 from jaxloader.corpus.load import load_tokens
 from jaxloader.corpus.manifest import MANIFEST_NAME, UNFINISHED_NAME, Manifest, parse_manifest
+from jaxloader.corpus.paths import is_url
 from jaxloader.errors import DataError
-from jaxloader.prepare.folders import Folder, open_folder
+from jaxloader.prepare.folders import Folder, open_folder, text_of
 from jaxloader.prepare.shards import checksum
 from jaxloader.prepare.summary import Summary, counted, summarize
 from jaxloader.terminal import progress
@@ -30,7 +31,9 @@ def verify(path: str | os.PathLike[str], *, storage_options: Mapping[str, Any] |
             "\n  ".join([f"{folder} has {counted(len(found), 'bad file')}:", *found[:_NAMED], *more])
             + "\nRestore from a copy, or make the corpus again with --overwrite."
         )
-    load_tokens(path, storage_options=storage_options)  # It compares the manifest's counts with the files.
+    # Opening it compares the manifest's counts with the files. A web server may show a page for the folder.
+    base, *query = text_of(path).partition("?") if is_url(path) else [text_of(path)]
+    load_tokens("".join([os.path.join(base, MANIFEST_NAME), *query]), storage_options=storage_options)
     return summarize(folder.location, manifest)
 
 

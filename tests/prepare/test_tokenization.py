@@ -264,6 +264,7 @@ def test_another_field_can_be_chosen_and_a_wrong_one_lists_the_fields(tmp_path):
         jl.tokenize(source, "bytes", tmp_path / "out")
     with pytest.raises(jl.DataError, match=r"has no documents. Skipped 43 bad records"):
         jl.tokenize(source, "bytes", tmp_path / "out", skip_bad=True)
+    assert not os.listdir(tmp_path / "out")
     jl.tokenize(source, "bytes", tmp_path / "out", field="content")
     assert documents_in(tmp_path / "out") == byte_ids(TEXTS)
 

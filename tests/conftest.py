@@ -2,9 +2,13 @@
 
 import os
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 from hypothesis import HealthCheck, settings
+
+from tests.pages import ROOT, examples
+from tests.s3_server import s3  # noqa: F401
 
 # Before JAX starts. Eight CPU devices stand beside whatever accelerator the machine has.
 os.environ["JAX_NUM_CPU_DEVICES"] = "8"
@@ -39,3 +43,12 @@ def reference_data(unavailable):
     if not folder:
         unavailable("needs the reference files: set JAXLOADER_REFERENCE_DATA to their folder")
     return Path(folder)
+
+
+@pytest.fixture(scope="session")
+def spec():
+    """The plain Python functions by which docs/order.md specifies the order."""
+    names = {}
+    for _, code in examples(ROOT / "docs/order.md"):
+        exec(code, names)
+    return SimpleNamespace(**names)

@@ -21,7 +21,6 @@ class RowDataset(abc.ABC):
     """
 
     context_len: int
-    _pad_id: int = 0
 
     @abc.abstractmethod
     def __len__(self) -> int: ...

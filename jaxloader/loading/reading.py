@@ -80,7 +80,7 @@ class RowReader:
 
     def _filled(self, rows: Rows, count: int) -> Rows:
         """`rows`, and then masked ones up to `count`."""
-        fills = Rows(self._sources[0]._pad_id, IGNORE_INDEX, 0, 0)
+        fills = Rows(getattr(self._sources[0], "pad_id", 0), IGNORE_INDEX, 0, 0)
         return Rows(
             *(
                 None if leaf is None else np.pad(leaf, ((0, count - len(leaf)), (0, 0)), constant_values=fill)

@@ -1,0 +1,66 @@
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import jaxloader as jl
+from tests.batches import assert_same, layouts, numbered
+
+TOKENS = np.random.default_rng(0).choice([0, 1, 7, 300, 65535], 300).astype(np.uint16)
+ISOLATED = jl.TokenDataset(TOKENS, 8, 3, isolate_documents=True, eos_id=0)
+
+
+@jax.jit
+def scanned(resident, steps):
+    return jax.lax.scan(lambda _, step: (None, resident.batch(step)), None, steps)[1]
+
+
+@pytest.mark.parametrize(
+    "layout", ["none", "device", "mesh", "both axes", "sequence", "replicated", "shuffled devices"]
+)
+def test_batches_made_inside_a_scan_equal_the_loaders(layout):
+    loader = jl.DataLoader(ISOLATED, 16, shuffle=True, seed=3, sharding=layouts()[layout])
+    resident, steps = loader.on_device(), [0, 6, 2**31 - 1]
+    with jax.transfer_guard_device_to_host("disallow"):
+        batches = scanned(resident, np.array(steps, np.int32))
+    assert_same(batches, jax.tree.map(lambda *leaves: np.stack(leaves), *map(loader.host_batch, steps)))
+    assert resident.batch(6).inputs.sharding.is_equivalent_to(loader.batch(6).inputs.sharding, 2)
+
+
+@pytest.mark.parametrize("sampler", [jl.sequential_indices, jl.random_indices])
+@pytest.mark.parametrize("drop_last", [False, True])
+def test_a_finite_loader_ends_in_masked_rows(sampler, drop_last):
+    loader = jl.DataLoader(
+        numbered(21), 8, sampler=sampler, drop_last=drop_last, sharding=layouts()["mesh"]
+    ).epoch(10**10)
+    resident = loader.on_device()
+    batches = jax.device_get(scanned(resident, jnp.arange(4)))
+    for step in range(len(loader)):
+        assert_same(jax.tree.map(lambda leaf, step=step: leaf[step], batches), loader.host_batch(step))
+    assert not batches.row_mask[len(loader) :].any()
+    with pytest.raises(ValueError, match="step must be"):
+        resident.batch(len(loader))
+
+
+def test_a_users_sampler_is_traced():
+    loader = jl.DataLoader(
+        numbered(21), 2, sampler=lambda n, size, seed, step: (step + np.arange(size) * 5) % n
+    )
+    assert_same(loader.on_device().batch(19), loader.host_batch(19))
+
+
+def test_every_id_is_checked_before_it_is_copied():
+    with pytest.raises(jl.DataError, match="Id 99 at token 50"):
+        jl.DataLoader(jl.TokenDataset([1] * 50 + [99, 1], 4, vocab_size=10), 2).on_device()
+
+
+def test_what_cannot_be_compiled_is_refused(tmp_path):
+    with pytest.raises(TypeError, match="needs a TokenDataset"):
+        jl.DataLoader([1, 2], 2).on_device()
+    with pytest.raises(ValueError, match="transform"):
+        jl.DataLoader(ISOLATED, 2, transform=lambda row, rng: row).on_device()
+    with pytest.raises(ValueError, match="batch size"):
+        jl.DataLoader(ISOLATED, jl.stages({0: 2, 5: 4})).on_device()
+    np.lib.format.open_memmap(tmp_path / "sparse.npy", "w+", np.uint16, (2**31,))
+    with pytest.raises(ValueError, match="2,147,483,648"):
+        jl.DataLoader(jl.TokenDataset(jl.load_tokens(tmp_path / "sparse.npy"), 4), 2).on_device()

@@ -8,9 +8,9 @@ from pathlib import Path
 import jax
 import numpy as np
 import pytest
+from model import Transformer
 
 import jaxloader as jl
-from model import Transformer
 
 SCRIPT = Path(__file__).parents[2] / "tools" / "finetune.py"
 

@@ -60,6 +60,8 @@ def seaweed(folder):
         *("-master.peers=none", "-master.volumeSizeLimitMB=1024", "-volume.max=32", "-volume.minFreeSpace=0"),
         *(f"-{name}={port}" for name, port in ports.items()),
     ]
+    if shutil.which("setpriv"):  # So that the server does not outlive a test run that is killed.
+        command = ["setpriv", "--pdeathsig=KILL", *command]
     options = {
         "key": KEY,
         "secret": SECRET,

@@ -56,6 +56,7 @@ class MappedReader:
 
     def windows(self, starts: np.ndarray, width: int, dtype: np.dtype) -> np.ndarray:
         """The `width` numbers from each of `starts`, which are at least one and lie in range."""
+        crossings: list[list[int]]
         if len(self._extents) == 1:
             # Each NumPy call may hand over the GIL, so the commonest case makes as few as it can.
             self._extents[0].file.check()

@@ -51,7 +51,9 @@ class Handler(BaseHTTPRequestHandler):
         elif server.query not in (None, parts.query) or (fault == "no links" and parts.query):
             self.answer(403, b"")
         elif not file.is_file():
-            self.answer(server.absent, b"<html></html>", {"Content-Type": "text/html"})
+            self.answer(
+                server.absent, b"<html></html>" * (server.absent == 200), {"Content-Type": "text/html"}
+            )
         else:
             self.send_file(file.read_bytes(), fault)
 

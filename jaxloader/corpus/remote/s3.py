@@ -65,6 +65,18 @@ class S3Transport(Transport):
         self._links: dict[str, tuple[str, float]] = {}
         self._rescues = 0
 
+    async def facts(self, path: str) -> Facts | None:
+        # `info` would follow each miss with a listing, and most side files are missing.
+        place = self._place(path)
+        if not place["Key"]:
+            return None
+        answer = await self.call("call_s3", "head_object", **place)
+        return Facts(answer["ContentLength"], answer.get("ETag"))
+
+    def _place(self, path: str) -> dict[str, str]:
+        bucket, key, version = self.filesystem.split_path(path)
+        return {"Bucket": bucket, "Key": key, **({"VersionId": version} if version else {})}
+
     async def read(
         self, path: str, start: int, stop: int, sink: Sink, check: Callable[[Facts], None]
     ) -> None:
@@ -92,11 +104,9 @@ class S3Transport(Transport):
     async def _read_signed(
         self, path: str, start: int, stop: int, sink: Sink, check: Callable[[Facts], None]
     ) -> None:
-        bucket, key, version = self.filesystem.split_path(path)
-        pinned = {"VersionId": version} if version else {}
         # `cat_file` would drop the headers, which alone tell what these bytes are.
         answer = await self.call(
-            "call_s3", "get_object", Bucket=bucket, Key=key, Range=f"bytes={start}-{stop - 1}", **pinned
+            "call_s3", "get_object", Range=f"bytes={start}-{stop - 1}", **self._place(path)
         )
         try:
             first, size = place_of(answer.get("ContentRange"), answer.get("ContentLength"))

@@ -119,6 +119,11 @@ class BucketStorage(RemoteStorage):
             path, partial(self._connection.transport.call, method, self._address(path), detail=True)
         )
 
+    def open(self, path: str, *, cache: bool = True) -> File:
+        if not self._connection.transport.versioned_reads:
+            self._facts.pop(path, None)  # A listing may spell the version otherwise than later checks will.
+        return super().open(path, cache=cache)
+
     def _note(self, info: dict[str, Any]) -> str:
         path = self._prefix + info["name"].strip("/")
         self._facts.setdefault(path, facts_from(info))

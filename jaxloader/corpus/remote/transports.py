@@ -16,7 +16,7 @@ Sink = Callable[[int, bytes], None]
 """Takes bytes of an object, and the offset at which they belong."""
 
 _CONTENT_RANGE = re.compile(r"bytes (?:(\d+)-\d+|\*)/(\d+)")
-_VERSION_KEYS = ("ETag", "etag", "generation", "blob_id", "mtime", "last_modified", "LastModified", "created")
+_VERSION_KEYS = ("generation", "ETag", "etag", "blob_id", "mtime", "last_modified", "LastModified", "created")
 
 
 class Facts(NamedTuple):

@@ -1,23 +1,23 @@
 """Token files, or an array, as one lazy sequence of ids."""
 
 import copy
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from functools import cached_property
-from typing import Any, overload
+from typing import Any
 
 import numpy as np
 
-from jaxloader.arguments import position
 from jaxloader.corpus.arrays import array_shard
 from jaxloader.corpus.column import Column
-from jaxloader.corpus.ends import CHUNK, DocumentEnds, sliced
+from jaxloader.corpus.ends import DocumentEnds
 from jaxloader.corpus.fingerprint import fingerprint
 from jaxloader.corpus.index import DocumentIndex
+from jaxloader.corpus.lazy import LazyIntegers
 from jaxloader.corpus.shards import Shard
 from jaxloader.spans import Span
 
 
-class Corpus:
+class Corpus(LazyIntegers):
     """Token ids as one read-only sequence, however many files hold them. `load_tokens` makes one.
 
     `corpus[i]` is an `int` and `corpus[a:b]` a new NumPy array; only what is asked for is read. A corpus is
@@ -50,25 +50,6 @@ class Corpus:
 
     def __len__(self) -> int:
         return self._stop - self._start
-
-    @overload
-    def __getitem__(self, key: int) -> int: ...
-    @overload
-    def __getitem__(self, key: slice) -> np.ndarray: ...
-    def __getitem__(self, key: int | slice) -> int | np.ndarray:
-        if isinstance(key, slice):
-            return sliced(self._read, len(self), key)
-        number = position(key, len(self))
-        return int(self._read(number, number + 1)[0])
-
-    def __iter__(self) -> Iterator[int]:
-        for start in range(0, len(self), CHUNK):
-            yield from self[start : start + CHUNK].tolist()
-
-    def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
-        if copy is False:
-            raise ValueError("a corpus is read from files, so it cannot be had as an array without a copy")
-        return np.asarray(self[:], dtype)
 
     def __repr__(self) -> str:
         facts = [f"{len(self):,} {self.dtype} tokens"]

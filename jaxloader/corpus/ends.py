@@ -1,31 +1,14 @@
 """The lazy sequence that `Corpus.document_ends` gives."""
 
-from collections.abc import Callable, Iterator
 from functools import cached_property
-from typing import Any, overload
 
 import numpy as np
 
-from jaxloader.arguments import position
 from jaxloader.corpus.index import DocumentIndex
-
-CHUNK = 1 << 20
-
-
-def sliced(read: Callable[[int, int], np.ndarray], length: int, key: slice) -> np.ndarray:
-    """`read(0, length)[key]`, holding little more than the result."""
-    chosen = range(length)[key]
-    if not chosen:
-        return read(0, 0)
-    if chosen.step == 1:
-        return read(chosen.start, chosen.stop)
-    count = max(1, CHUNK // abs(chosen.step))
-    parts = (chosen[at : at + count] for at in range(0, len(chosen), count))
-    ranges = (sorted((part[0], part[-1])) for part in parts)
-    return np.concatenate([read(low, high + 1)[:: chosen.step].copy() for low, high in ranges])
+from jaxloader.corpus.lazy import LazyIntegers
 
 
-class DocumentEnds:
+class DocumentEnds(LazyIntegers):
     """The exclusive end of each document of a corpus. An item is an `int`, and a slice an `int64` array."""
 
     def __init__(self, index: DocumentIndex, start: int, stop: int, total: int) -> None:
@@ -47,25 +30,6 @@ class DocumentEnds:
 
     def __len__(self) -> int:
         return len(self._documents)
-
-    @overload
-    def __getitem__(self, key: int) -> int: ...
-    @overload
-    def __getitem__(self, key: slice) -> np.ndarray: ...
-    def __getitem__(self, key: int | slice) -> int | np.ndarray:
-        if isinstance(key, slice):
-            return sliced(self._read, len(self), key)
-        number = position(key, len(self))
-        return int(self._read(number, number + 1)[0])
-
-    def __iter__(self) -> Iterator[int]:
-        for start in range(0, len(self), CHUNK):
-            yield from self[start : start + CHUNK].tolist()
-
-    def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
-        if copy is False:
-            raise ValueError("document ends are read from files, so they cannot be had without a copy")
-        return np.asarray(self[:], dtype)
 
     def __repr__(self) -> str:
         return f"DocumentEnds({len(self):,} documents)"

@@ -157,9 +157,7 @@ def _to_files(
         dst = (dst[:-4] if dst.endswith((".bin", ".idx")) else dst) + ".bin"
     folder, name = open_file(dst, options)
     index = os.path.splitext(name)[0] + ".idx"
-    _check_room(
-        corpus, folder, [name, index] if to == "megatron" else [name], [index, f"{name}.index"], overwrite
-    )
+    _check_room(corpus, folder, [name, index] if to == "megatron" else [name], overwrite)
 
     width, ends, ids = _width(corpus), corpus.document_ends, _Blocks(corpus, "writing")
     if to == "megatron" and ends is None:
@@ -190,9 +188,8 @@ def _to_files(
     return Summary(path=folder.name_of(name), dtype=stored, tokens=len(corpus), documents=documents)
 
 
-def _check_room(
-    corpus: Corpus, folder: Folder, names: Sequence[str], side_files: Sequence[str], overwrite: bool
-) -> None:
+def _check_room(corpus: Corpus, folder: Folder, names: Sequence[str], overwrite: bool) -> None:
+    """Raises unless these files, the first of which holds the ids, may be written and will read back."""
     for name in names:
         if not folder.exists(name):
             continue
@@ -201,7 +198,10 @@ def _check_room(
             raise FileExistsError(f"{path} is a part of the source. Choose another name.")
         if not overwrite:
             raise FileExistsError(f"{path} exists. Choose another name, or pass {destination.OVERWRITE}.")
-    for name in side_files:
+    ids = names[0]
+    # A Megatron index belongs to the .bin of its name if there is one, else to any file of its name.
+    stems = [s for s in (ids, os.path.splitext(ids)[0]) if ids == f"{s}.bin" or not folder.exists(f"{s}.bin")]
+    for name in (f"{ids}.index", f"{ids}.metadata", *(f"{stem}.idx" for stem in stems)):
         if name not in names and folder.exists(name):
             raise FileExistsError(
                 f"{folder.name_of(name)} would be taken for the index of the new file. Remove it, or choose "

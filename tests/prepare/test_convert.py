@@ -192,6 +192,7 @@ def test_the_source_and_files_with_an_old_index_are_never_replaced(tmp_path):
     with pytest.raises(IsADirectoryError):
         quietly([4, 5, 6], tmp_path, "raw", overwrite=True)
     assert contents(tmp_path) == before
+    assert jl.load_tokens(quietly([4, 5], tmp_path / "m.npy", "npy"))[:].tolist() == [4, 5]
 
 
 STALLS = {

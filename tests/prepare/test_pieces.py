@@ -52,8 +52,10 @@ def test_pieces_give_the_ids_of_the_whole(libraries, name, kind):
     ids, count = stitched(TEXTS[kind], encode)
     whole = encode(TEXTS[kind])
     if name == "t5-model" and kind in ("digits", "base64", "runs"):
-        # Rounding breaks its ties, such as "1" "11" against "11" "1". So `tokenize` gives it whole documents.
-        assert sorted(ids) == sorted(whole) and tokenizer.decode(ids) == tokenizer.decode(whole)
+        # Rounding decides between splits that score alike, so `tokenize` gives it whole documents.
+        score = encode.__self__.get_score
+        assert sum(map(score, ids)) == pytest.approx(sum(map(score, whole)), abs=0.05)
+        assert tokenizer.decode(ids) == tokenizer.decode(whole)
     else:
         assert ids == whole
     # T5 has one unknown token for any run of Japanese, so there is nowhere to cut it.

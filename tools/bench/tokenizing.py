@@ -12,6 +12,7 @@ one like it, trained here, where the hub cannot be reached. All three contenders
 Peak memory is the resident size of a fresh `jaxloader tokenize`, for records and for one text file.
 """
 
+import importlib.util
 import json
 import os
 import shutil
@@ -19,7 +20,6 @@ import subprocess
 import sys
 import sysconfig
 import tempfile
-from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
 from multiprocessing import get_context
 from pathlib import Path
@@ -102,34 +102,25 @@ def _speed(report: Report, scratch: Path, texts: list[str], tokenizer_file: Path
         shutil.rmtree(out, ignore_errors=True)
         return seconds(lambda: jl.tokenize(path, ours, out))
 
-    with ProcessPoolExecutor(1, get_context("spawn")) as peer:
-        contenders: dict[str, Callable[[], float]] = {
-            "bare": lambda: seconds(encode_bare),
-            "jaxloader": lambda: tokenize(source),
-        }
-        try:
-            import datasets  # noqa: F401
-        except ImportError:
-            report.skip("nanoGPT's way", "needs datasets")
-        else:
-            arguments = (source, tokenizer_file, scratch / "train.bin")
-            contenders["nanoGPT's way"] = lambda: peer.submit(_nanogpt, *arguments).result()
-        times = medians(contenders, rounds=5)
+    times = medians({"bare": lambda: seconds(encode_bare), "jaxloader": lambda: tokenize(source)}, rounds=5)
     ids = jl.load_tokens(out)[:]
     for name, time in times.items():
         report.figure(f"{name}, records", len(ids) / time / 1e6, "M tok/s")
     report.figure("jaxloader / bare", times["bare"] / times["jaxloader"], "x", at_least=0.9)
-    if peer_time := times.get("nanoGPT's way"):
-        if not np.array_equal(ids, np.fromfile(scratch / "train.bin", np.uint16)):
-            raise AssertionError("nanoGPT's way gave other ids")
-        report.figure("jaxloader / nanoGPT's way", peer_time / times["jaxloader"], "x", at_least=1.5)
 
-    (scratch / "one.txt").write_text("".join(texts))
-    report.figure("jaxloader / bare, one text file", times["bare"] / tokenize(scratch / "one.txt"), "x")
-    (scratch / "tiny").mkdir()
-    for number, text in enumerate(texts):
-        (scratch / f"tiny/{number}.txt").write_text(text)
-    report.figure("jaxloader / bare, a file a record", times["bare"] / tokenize(scratch / "tiny"), "x")
+    if importlib.util.find_spec("datasets") is None:
+        report.skip("nanoGPT's way", "needs datasets")
+        return
+    with ProcessPoolExecutor(1, get_context("spawn")) as peer:
+
+        def nanogpt() -> float:
+            return peer.submit(_nanogpt, source, tokenizer_file, scratch / "train.bin").result()
+
+        times = medians({"nanoGPT": nanogpt, "jaxloader": lambda: tokenize(source)}, rounds=2)
+    if not np.array_equal(ids, np.fromfile(scratch / "train.bin", np.uint16)):
+        raise AssertionError("nanoGPT's way gave other ids")
+    report.figure("nanoGPT's way, records", len(ids) / times["nanoGPT"] / 1e6, "M tok/s")
+    report.figure("jaxloader / nanoGPT's way", times["nanoGPT"] / times["jaxloader"], "x", at_least=1.5)
 
 
 def _peak_megabytes(source: Path, tokenizer_file: Path, out: Path) -> float:

@@ -23,7 +23,7 @@ def newcomer(tmp_path, monkeypatch):
     monkeypatch.setenv("JAX_PLATFORMS", "cpu")
 
 
-@pytest.mark.parametrize("page", filter(examples, PAGES), ids=lambda page: page.name)
+@pytest.mark.parametrize("page", list(filter(examples, PAGES)), ids=lambda page: page.name)
 def test_a_pages_examples_run_in_order(page, newcomer):
     program = "import subprocess as _shell\n" + "".join(
         code if language == "python" else f"_shell.run(['bash', '-euc', {code!r}], check=True)\n"

@@ -10,6 +10,7 @@ from jaxloader.arguments import seed_value
 from jaxloader.corpus.corpus import Corpus, as_corpus
 from jaxloader.datasets.tokens import TokenDataset
 from jaxloader.sampling.samplers import shuffled_indices
+from jaxloader.text.records.places import Records
 
 _REACH = 10
 """A cut moves to a document end by at most this fraction (one tenth) of the smaller part."""
@@ -47,8 +48,14 @@ def split(data: Any, fraction: float, *, seed: int | None = None) -> tuple[Any, 
         cut = _to_document_end(corpus, cut)
         return corpus._view(0, cut), corpus._view(cut, n)
     order = np.arange(n) if seed is None else shuffled_indices(n, n, seed_value(seed), 0)
-    subset = getattr(data, "_subset", lambda indices: [data[index] for index in indices.tolist()])
-    return subset(order[:cut]), subset(order[cut:])
+    return _subset(data, order[:cut]), _subset(data, order[cut:])
+
+
+def _subset(data: Any, indices: np.ndarray) -> Any:
+    if hasattr(data, "_subset"):
+        return data._subset(indices)
+    items = [data[index] for index in indices.tolist()]
+    return data._derive(items) if isinstance(data, Records) else items  # So errors still name file and line.
 
 
 def _cut(n: int, fraction: Any) -> int:

@@ -3,28 +3,35 @@
 from __future__ import annotations
 
 import functools
+import time
+from collections.abc import Callable
 from typing import Any, Literal
 
+import jax
 from jax.sharding import Sharding
 
 from jaxloader.loading import layout
 from jaxloader.loading.blame import blame
-from jaxloader.loading.pipeline import Pipeline, Reader
-from jaxloader.loading.placement import GROUP_STEPS, Placer
+from jaxloader.loading.pipeline import Block, Pipeline, Reader
+from jaxloader.loading.placement import Placer
 from jaxloader.loading.prefetch import Failure, using_jax
 from jaxloader.loading.reading import RowReader
+from jaxloader.loading.routes import GROUP_STEPS
 from jaxloader.sampling.plan import Plan
 
 _BLOCK_TOKENS = 2**20
 _BLOCK_STEPS = 64
 _BLOCKS_AHEAD = 3
+# A step of samples within both bounds costs little more than its hand-over, so such steps go in groups.
+_LIGHT_SECONDS = 0.002
+_LIGHT_BYTES = 2**20
 
 Scope = Literal["held", "whole", "host"]
-"""What the reader needs and gives: the rows that this process holds; all rows; all rows, to stay on the host."""
+"""What the reader gives: the rows that this process holds; all rows; or all rows, to stay on the host."""
 
 
 class Feed:
-    """Prepares any steps, on any thread."""
+    """Prepares any steps, on any thread, in two stages: `read`, then `place`."""
 
     def __init__(
         self, plan: Plan, reader: Reader, fills: bool, sharding: Sharding | None, scope: Scope
@@ -32,37 +39,73 @@ class Feed:
         self.plan, self._reader, self._sharding, self._scope = plan, reader, sharding, scope
         held = functools.partial(layout.held_rows, sharding if scope == "held" else None)
         self._blocks = functools.cache(Pipeline(plan, reader, fills, held).blocks)
+        self._light = False
 
-    def batches(self, placer: Placer, start: int, stop: int) -> list[Any]:
-        """The batches of these steps, which must be alike in size."""
-        block = self._blocks(stop - start)[start]
-        if self._scope == "host":
-            return [block.content]
-        try:
-            with using_jax():
-                if isinstance(self._reader, RowReader):
-                    return placer.rows(block, self._reader.context_len)
-                return [placer.samples(block, whole=self._scope == "whole")]
-        except Exception as error:
-            raise blame(error, start)  # noqa: B904
+    def batch(self, placer: Placer, step: int) -> Any:
+        """One step, at once."""
+        return self._placed(placer, [self._blocks(1)[step]])[0]
 
-    def outcomes(self, placer: Placer, start: int, stop: int) -> list[Any]:
-        """The same, with a `Failure` for each step that fails. One bad step does not spoil its block."""
-        try:
-            return self.batches(placer, start, stop)
-        except Exception as error:
-            if stop - start == 1:
-                return [Failure(error)]
-        return [outcome for step in range(start, stop) for outcome in self.outcomes(placer, step, step + 1)]
+    def read(self, steps: range) -> list[Block | Failure]:
+        """Blocks that cover `steps`, which are alike in size, with a `Failure` for each step that fails."""
+        if isinstance(self._reader, RowReader) and len(steps) > 1:
+            block = _attempt(self._blocks(len(steps)).__getitem__, steps.start)
+            if isinstance(block, Block):
+                return [block]
+        began = time.perf_counter()
+        blocks = [_attempt(self._blocks(1).__getitem__, step) for step in steps]
+        # Not with a user's collator, whose result must be copied before it is called again.
+        if self._scope == "held" and isinstance(blocks[0], Block):
+            size = sum(getattr(leaf, "nbytes", 0) for leaf in jax.tree.leaves(blocks[0].content))
+            self._light = time.perf_counter() - began < _LIGHT_SECONDS * len(steps) and size <= _LIGHT_BYTES
+        return blocks
+
+    def place(self, placer: Placer, blocks: list[Any]) -> list[Any]:
+        """A batch or a `Failure` for each step of what `read` gave."""
+        if len(blocks) > 1 and not any(isinstance(block, Failure) for block in blocks):
+            batches = _attempt(self._placed, placer, blocks)
+            if not isinstance(batches, Failure):
+                return batches
+        outcomes = []
+        for block in blocks:
+            batches = block if isinstance(block, Failure) else _attempt(self._placed, placer, [block])
+            if isinstance(batches, Failure):
+                # Passed on, not copied: the traceback reaches this one, and `next` empties it to end the cycle.
+                batches = [batches, *(Failure(batches.error) for _ in getattr(block, "steps", ())[1:])]
+            outcomes += batches
+        return outcomes
+
+    @property
+    def may_read_on(self) -> bool:
+        """Whether reading may go on before the last result is placed. A user's collator may reuse a buffer."""
+        return self._scope == "held"
 
     def pace(self, step: int, prefetch: int | None, threads: int) -> tuple[int, int]:
-        """How many steps make a block from `step` on, and how many may be prepared ahead."""
-        length = 1
+        """How many steps make a job from `step` on, and how many may be prepared ahead."""
+        length = GROUP_STEPS if self._light and threads == 1 else 1
         if isinstance(self._reader, RowReader):
             rows = len(layout.held_rows(self._sharding, self.plan.batch_size.at(step)))
             length = min(_BLOCK_STEPS, _BLOCK_TOKENS // (rows * self._reader.context_len))
-            # Two blocks must fit in what the user allows, so that one is prepared while the other is used.
-            length = max(1, length if prefetch is None else min(length, prefetch // 2))
-            if length > GROUP_STEPS:
-                length -= length % GROUP_STEPS
+        # Two jobs must fit in what the user allows, so that one is prepared while the other is used.
+        length = max(1, length if prefetch is None else min(length, prefetch // 2))
+        if length > GROUP_STEPS:
+            length -= length % GROUP_STEPS
         return length, max(_BLOCKS_AHEAD, 2 * threads) * length if prefetch is None else prefetch
+
+    def _placed(self, placer: Placer, blocks: list[Block]) -> list[Any]:
+        contents = [block.content for block in blocks]
+        if self._scope == "host":
+            return contents
+        try:
+            with using_jax():
+                if not isinstance(self._reader, RowReader):
+                    return placer.samples(contents, blocks[0].size, whole=self._scope == "whole")
+                return [batch for block in blocks for batch in placer.rows(block, self._reader.context_len)]
+        except Exception as error:
+            raise blame(error, blocks[0].steps.start)  # noqa: B904
+
+
+def _attempt(work: Callable, *arguments: Any) -> Any:
+    try:
+        return work(*arguments)
+    except Exception as error:
+        return Failure(error)

@@ -27,7 +27,9 @@ class LoaderIterator(grain.DatasetIterator):
     ) -> None:
         super().__init__()
         self._feed, self._describe, self._prefetch = feed, describe, prefetch
-        self._prepare = functools.partial(feed.outcomes, placer)
+        place = functools.partial(feed.place, placer)
+        self._prepare = prepare = lambda steps: place(feed.read(steps))
+        self._stages: list[Callable] = [feed.read, place] if feed.may_read_on else [prepare]
         self._threads = 0 if prefetch == 0 else max(1, workers)
         self._step = 0
         self._current = _NO_JOB
@@ -108,7 +110,7 @@ class LoaderIterator(grain.DatasetIterator):
             raise StopIteration
         if not self._threads:
             job = Job(step, step + 1)
-            job.finish(self._prepare(step, step + 1))
+            job.finish(self._prepare(range(step, step + 1)))
             return job
         self._submit(step)
         job = self._pending[0]
@@ -119,7 +121,7 @@ class LoaderIterator(grain.DatasetIterator):
         """Queues jobs for `step` and as many after it as may be prepared ahead."""
         plan, pending = self._feed.plan, self._pending
         if self._pool is None:
-            self._pool = Pool(self._prepare, self._threads)
+            self._pool = Pool(self._stages, self._threads)
         start = pending[-1].stop if pending else step
         while start < plan.steps:
             length, ahead = self._feed.pace(start, self._prefetch, self._threads)

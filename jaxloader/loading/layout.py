@@ -22,7 +22,8 @@ def resolve(sharding: Any) -> Sharding | None:
     is_concrete = isinstance(sharding, NamedSharding) and isinstance(sharding.mesh, Mesh)
     if not (is_concrete or isinstance(sharding, SingleDeviceSharding)):
         raise TypeError(
-            f"sharding must be a Mesh, a NamedSharding(mesh, spec) on real devices, a Device or None, not {sharding!r:.100}"
+            "sharding must be a Mesh, a NamedSharding(mesh, spec) on real devices, a Device or None, "
+            f"not {sharding!r:.100}"
         )
     if not sharding.addressable_devices:
         raise ValueError(f"Process {jax.process_index()} holds none of the devices of {sharding}")

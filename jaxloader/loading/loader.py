@@ -122,8 +122,7 @@ class DataLoader:
 
     def batch(self, step: int) -> Any:
         """That step on the devices, in constant time."""
-        step = self._checked(step)
-        return self._feed.batches(self._placer(), step, step + 1)[0]
+        return self._feed.batch(self._placer(), self._checked(step))
 
     def host_batch(self, step: int) -> Any:
         """The whole of that step in NumPy, whatever the sharding."""

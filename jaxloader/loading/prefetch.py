@@ -12,7 +12,7 @@ import queue
 import threading
 import time
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 _EXIT_GRACE = 0.2
@@ -46,22 +46,26 @@ class Failure:
 
 
 class Pool:
-    """Daemon threads that run jobs in turn. They do not refer to the pool, and end when it is dropped."""
+    """Daemon threads that take jobs through `stages`: the first on `size` threads, each later one on its own.
 
-    def __init__(self, prepare: Callable[[int, int], list[Any]], size: int) -> None:
-        self._jobs: queue.SimpleQueue[Job | None] = queue.SimpleQueue()
+    The threads do not refer to the pool, and end when it is dropped.
+    """
+
+    def __init__(self, stages: Sequence[Callable[[Any], Any]], size: int) -> None:
+        self._queues: list[queue.SimpleQueue] = [queue.SimpleQueue() for _ in stages]
         stopped: list[bool] = []
-        self.stop = weakref.finalize(self, _stop, self._jobs, stopped)
+        self.stop = weakref.finalize(self, _stop, self._queues, stopped)
+        belts = list(zip(stages, self._queues, [*self._queues[1:], None], strict=True))
         self._threads = [
-            threading.Thread(target=_work, args=(self._jobs, stopped, prepare), name="jaxloader", daemon=True)
-            for _ in range(size)
+            threading.Thread(target=_work, args=(*belt, stopped), name="jaxloader", daemon=True)
+            for belt in belts[:1] * size + belts[1:]
         ]
         for thread in self._threads:
             _threads[thread] = self.stop
             thread.start()
 
     def submit(self, job: Job) -> None:
-        self._jobs.put(job)
+        self._queues[0].put((job, range(job.start, job.stop)))
 
     def close(self, timeout: float) -> None:
         """Stops the threads, and waits for those that finish their job in time."""
@@ -69,20 +73,32 @@ class Pool:
         _join(self._threads, timeout)
 
 
-def _stop(jobs: queue.SimpleQueue, stopped: list[bool]) -> None:
+def _stop(queues: list[queue.SimpleQueue], stopped: list[bool]) -> None:
     stopped.append(True)
-    jobs.put(None)
+    for waiting in queues:
+        waiting.put(None)
 
 
-def _work(jobs: queue.SimpleQueue, stopped: list[bool], prepare: Callable[[int, int], list[Any]]) -> None:
-    while (job := jobs.get()) is not None and not stopped:
-        if not job.cancelled:
-            try:
-                job.finish(prepare(job.start, job.stop))
-            except BaseException as error:
-                job.finish([Failure(error)] * (job.stop - job.start))
-        del job
-    jobs.put(None)  # For the next thread.
+def _work(
+    stage: Callable, inbox: queue.SimpleQueue, outbox: queue.SimpleQueue | None, stopped: list[bool]
+) -> None:
+    while (task := inbox.get()) is not None and not stopped:
+        _run(stage, outbox, *task)
+        del task
+    inbox.put(None)  # For the next thread.
+
+
+def _run(stage: Callable, outbox: queue.SimpleQueue | None, job: Job, value: Any) -> None:
+    if job.cancelled:
+        return
+    try:
+        value = stage(value)
+    except BaseException as error:
+        value, outbox = [Failure(error) for _ in range(job.start, job.stop)], None
+    if outbox is None:
+        job.finish(value)
+    else:
+        outbox.put((job, value))
 
 
 def _join(threads: list[threading.Thread], timeout: float) -> None:

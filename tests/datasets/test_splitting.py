@@ -47,3 +47,10 @@ def test_an_instruction_dataset_splits_into_datasets_that_remember_their_records
 def test_bad_splits_are_refused(data, fraction, seed, error, message):
     with pytest.raises(error, match=message):
         jl.split(data, fraction, seed=seed)
+
+
+def test_split_records_still_know_their_file_and_line(tmp_path):
+    (tmp_path / "a.jsonl").write_text('{"instruction": "a", "output": "b"}\n{"instruction": "c"}\n')
+    _, rest = jl.split(jl.load_records(tmp_path / "a.jsonl"), 0.5)
+    with pytest.raises(jl.DataError, match=r"a\.jsonl, line 2"):
+        jl.AlpacaDataset(rest, jl.load_tokenizer("bytes"), 64)

@@ -245,3 +245,9 @@ next(compiling)
 """
     done = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True, timeout=120)
     assert done.returncode == 0 and "Exception" not in done.stderr, done.stderr
+
+
+def test_without_workers_one_thread_reads_each_sample_once_in_order():
+    calls = []
+    list(jl.DataLoader(Calls(lambda index: calls.append((index, threading.get_ident())), 200), 1, epochs=1))
+    assert calls == [(index, calls[0][1]) for index in range(200)]

@@ -162,3 +162,19 @@ def test_a_layout_that_cannot_work_fails_when_the_loader_is_built(options, error
 def test_an_epochs_short_batch_is_checked_too():
     with pytest.raises(ValueError, match="short last batch of 4"):
         jl.DataLoader(range(20), 8, sharding=LAYOUTS["mesh"]).epoch(0)
+
+
+def test_batches_that_are_kept_or_donated_stay_whole_while_memory_is_reused():
+    data, negate = np.arange(400 * 1024, dtype=np.int32).reshape(400, 1024), jax.jit(jnp.negative, donate_argnums=0)
+    kept = [negate(batch) if step % 2 else batch for step, batch in enumerate(jl.DataLoader(data, 2, epochs=1))]
+    assert (np.abs(np.concatenate(kept)).ravel() == np.arange(400 * 1024)).all() and data.min() == 0
+
+
+def test_a_value_that_cannot_be_placed_fails_its_own_step_alone():
+    batches = iter(jl.DataLoader([2**40 if n == 70 else n for n in range(99)], 1))
+    for step in range(99):
+        if step == 70:
+            with pytest.raises(jl.DataError, match="step 70"):
+                next(batches)
+        else:
+            assert next(batches).tolist() == [step]

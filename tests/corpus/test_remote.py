@@ -25,7 +25,9 @@ SECRET = "very/Secret+0123456789"
 
 
 @pytest.fixture(autouse=True)
-def short_pauses(monkeypatch):
+def short_pauses_and_no_proxy(monkeypatch):
+    for name in [name for name in os.environ if name.lower().endswith("_proxy")]:
+        monkeypatch.delenv(name)
     monkeypatch.setattr(objects, "FIRST_PAUSE", 0.001)
 
 
@@ -333,7 +335,8 @@ def test_batches_from_a_real_s3_server_equal_the_local_ones(s3, tmp_path):
             assert np.array_equal(batch.labels, local.batch(step).labels)
             assert np.array_equal(batch.positions, local.batch(step).positions)
         batches.close()
-    assert corpora[0]._shards[0].tokens.file.connection.transport._rescues == 0  # It took the signed links.
+    transport = corpora[0]._shards[0].tokens.file.connection.transport
+    assert transport._links and not transport._rescues  # The server took the signed links.
 
 
 def test_a_real_s3_server_reports_changes_absence_and_wrong_keys(s3, site):

@@ -27,7 +27,7 @@ from bench.tokens import numpy_loop
 
 TOKENS = 10**9
 BATCH_SIZE, CONTEXT_LEN = 64, 1024
-SHUFFLED_STEPS, SEQUENTIAL_STEPS = 1_000, 3_000
+SHUFFLED_STEPS, SEQUENTIAL_STEPS = 600, 3_000
 LOOP = "NumPy loop"
 
 
@@ -70,7 +70,7 @@ def compare(report: Report, path: Path, contenders: dict[str, Any], shuffle: boo
 
     for start in contenders.values():
         cold_run(path, start, 200)  # Compiles.
-    rates = medians({name: partial(measure, name) for name in contenders}, rounds=5)
+    rates = medians({name: partial(measure, name) for name in contenders}, rounds=3)
     if not median(overheads[LOOP]):
         report.skip(f"cold, {order}", "the scratch folder is not on a disk: pass --scratch")
         return

@@ -1,6 +1,7 @@
 """Range reads from S3."""
 
 import os
+import ssl
 import time
 import urllib.request
 from collections.abc import Callable, Mapping
@@ -59,9 +60,9 @@ class S3Transport(Transport):
             set(given) - {"use_listings_cache", "config_kwargs"} <= _PLAIN
             and set(given.get("client_kwargs") or ()) <= _PLAIN_CLIENT
             and "config_kwargs" not in storage_options
-            and not ({"http", "https"} & set(urllib.request.getproxies()) or os.environ.get("AWS_CA_BUNDLE"))
+            and not {"http", "https"} & set(urllib.request.getproxies())
         )
-        self._web = http_transport("https://", {"allow_redirects": False}) if plain else None
+        self._web = _link_transport() if plain else None
         self._links: dict[str, tuple[str, float]] = {}
         self._rescues = 0
 
@@ -114,3 +115,12 @@ class S3Transport(Transport):
             await stream(answer["Body"].read, first, start, stop, sink)
         finally:
             answer["Body"].close()
+
+
+def _link_transport() -> Transport | None:
+    """Trusts the same certificates as botocore has been told to."""
+    try:
+        trust = ssl.create_default_context(cafile=os.environ.get("AWS_CA_BUNDLE") or None)
+    except OSError:
+        return None
+    return http_transport("https://", {"allow_redirects": False, "ssl": trust})

@@ -1,7 +1,8 @@
-"""Text and progress on a terminal."""
+"""Text, warnings and progress on a terminal."""
 
 import re
 import sys
+import warnings
 from typing import Any
 
 # Controls but newline and tab, the marks that reorder text, and surrogates, which cannot be printed.
@@ -15,6 +16,14 @@ def printable(text: str) -> str:
     red\x1b[31m
     """
     return _UNSAFE.sub(lambda match: ascii(match[0])[1:-1], text)
+
+
+def warn(message: str) -> None:
+    """Warns at the line that called into the package, however deep the readers are."""
+    level, frame = 1, sys._getframe()
+    while frame.f_back and frame.f_globals.get("__name__", "").partition(".")[0] == "jaxloader":
+        level, frame = level + 1, frame.f_back
+    warnings.warn(printable(message), stacklevel=level)
 
 
 def progress(description: str, total: float | None, unit: str) -> Any:

@@ -149,7 +149,8 @@ def run(args: argparse.Namespace, work: Path) -> None:
         jl.TokenDataset(held_out, length, length), args.batch_size, epochs=1, sharding=mesh
     )
     say(
-        f"{len(corpus):,} tokens; batches of {args.batch_size} x {length} over {mesh.size} {jax.default_backend()} devices"
+        f"{len(corpus):,} tokens; batches of {args.batch_size} x {length} "
+        f"over {mesh.size} {jax.default_backend()} devices"
     )
 
     model = Transformer(tokenizer.vocab_size, length, seed=args.seed)

@@ -17,7 +17,7 @@ from jaxloader.datasets.ledger import Ledger, Stats
 from jaxloader.datasets.recipes import Recipe
 from jaxloader.datasets.rows import RowPairs, Rows
 from jaxloader.spans import Span
-from jaxloader.text.records.places import warn
+from jaxloader.terminal import warn
 
 MAX_CONTEXT_LEN = 2**24
 
@@ -135,6 +135,9 @@ class PaddedDataset(InstructionDataset):
     def _rows(self, indices: np.ndarray) -> Rows | RowPairs:
         sides = [side.padded(indices, self.context_len, self.pad_id) for side in self._sides]
         return sides[0] if len(sides) == 1 else RowPairs(*sides)
+
+    def _real_lengths(self, indices: np.ndarray) -> np.ndarray:
+        return self._sides[0].lengths[indices]
 
     def _spans(self, index: int) -> tuple[Span, ...]:
         return (self._ledger.span(index),)

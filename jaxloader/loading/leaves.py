@@ -25,7 +25,7 @@ def map_arrays(function: Callable[[Any], Any], batch: Any) -> Any:
         return function(batch)
     if kind is not dict and not jax.tree_util.all_leaves([batch]):
         children, structure = jax.tree.flatten(batch, is_leaf=lambda node: node is not batch)
-        return structure.unflatten(map_arrays(function, children))
+        return jax.tree.unflatten(structure, map_arrays(function, children))
     if isinstance(batch, Mapping):
         return {key: map_arrays(function, value) for key, value in batch.items()}
     if dataclasses.is_dataclass(kind):

@@ -38,8 +38,8 @@ class Placer:
         route = route_for(self._sharding, block.size, context_len)
         leaves, structure = jax.tree.flatten(block.content)
         groups = [
-            structure.unflatten(
-                [staged(leaf[first : first + GROUP_STEPS], route, context_len) for leaf in leaves]
+            jax.tree.unflatten(
+                structure, [staged(leaf[first : first + GROUP_STEPS], route, context_len) for leaf in leaves]
             )
             for first in range(0, len(block.steps), GROUP_STEPS)
         ]

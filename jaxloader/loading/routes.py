@@ -47,7 +47,7 @@ def route_for(sharding: Any, size: int, context_len: int) -> Route:
     shape = (size, context_len)
     indices = sharding.addressable_devices_indices_map(shape)
     devices = [device for device in sharding.mesh.devices.flat if device in indices]
-    pieces = [
+    pieces: list[Any] = [
         (layout.among_held(sharding, size, indices[device][0]), *indices[device][1].indices(context_len)[:2])
         for device in devices
     ]

@@ -36,7 +36,9 @@ class SampleReader:
         """The batch of the one step in `steps`."""
         if self._rows is not None:
             leaves, structure = jax.tree.flatten(widen(self._rows.read(steps, draw)))
-            samples = [structure.unflatten(row) for row in zip(*(leaf[0] for leaf in leaves), strict=True)]
+            samples = [
+                jax.tree.unflatten(structure, row) for row in zip(*(leaf[0] for leaf in leaves), strict=True)
+            ]
         draw = Draw(*(array[0] for array in draw))
         if self._rows is None:
             samples = self._fetch(steps.start, draw)

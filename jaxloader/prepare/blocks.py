@@ -10,8 +10,8 @@ from jaxloader.errors import DataError
 from jaxloader.prepare import pieces
 from jaxloader.prepare.documents import Document
 from jaxloader.prepare.shards import Origin
+from jaxloader.terminal import warn
 from jaxloader.text.engines.pieces import Pieces
-from jaxloader.text.records.places import warn
 from jaxloader.text.tokenizer import Tokenizer
 
 BLOCK_SIZE = 1 << 18

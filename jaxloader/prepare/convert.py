@@ -18,8 +18,7 @@ from jaxloader.prepare.folders import Folder, open_file, open_folder, text_of
 from jaxloader.prepare.shards import ShardWriter, checksum, id_dtype
 from jaxloader.prepare.summary import Summary, counted, summarize
 from jaxloader.prepare.verification import read_manifest
-from jaxloader.terminal import progress
-from jaxloader.text.records.places import warn
+from jaxloader.terminal import progress, warn
 
 FORMATS = ("jaxloader", "raw", "npy", "llmc", "megatron", "gob")
 _BLOCK = 1 << 20

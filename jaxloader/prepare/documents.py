@@ -11,10 +11,9 @@ from typing import IO, NamedTuple
 from jaxloader.errors import DataError
 from jaxloader.prepare.inputs import InputFile, opened
 from jaxloader.prepare.shards import Origin
-from jaxloader.terminal import progress
+from jaxloader.terminal import progress, warn
 from jaxloader.text.records import decompressed, stream_records, stream_text, text_field
 from jaxloader.text.records.compression import peek
-from jaxloader.text.records.places import warn
 
 SKIP_BAD = "--skip-bad (skip_bad=True in Python)"
 EXAMPLES = 5

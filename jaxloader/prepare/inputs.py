@@ -16,7 +16,7 @@ from jaxloader.errors import DataError
 from jaxloader.prepare.destination import is_ours
 from jaxloader.prepare.folders import Folder, LocalFolder, text_of
 from jaxloader.prepare.urls import Url
-from jaxloader.text.records.places import warn
+from jaxloader.terminal import warn
 
 _SMALLEST_DEFAULT = 22  # As a power of two.
 _FETCHED_WHOLE = 1 << 20

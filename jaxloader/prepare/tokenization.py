@@ -16,8 +16,7 @@ from jaxloader.prepare.inputs import InputFile, Part, default_shard_size, list_i
 from jaxloader.prepare.shards import id_dtype
 from jaxloader.prepare.summary import Summary, counted, summarize
 from jaxloader.prepare.verification import faults
-from jaxloader.terminal import progress
-from jaxloader.text.records.places import warn
+from jaxloader.terminal import progress, warn
 from jaxloader.text.tokenizer import load_tokenizer
 
 

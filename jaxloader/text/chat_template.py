@@ -13,9 +13,9 @@ import jinja2.ext
 import jinja2.sandbox
 
 from jaxloader.errors import DataError
+from jaxloader.terminal import warn
 from jaxloader.text.engines.base import END_OF_TEXT
 from jaxloader.text.messages import Message
-from jaxloader.text.records.places import warn
 from jaxloader.text.tokenizer import Tokenizer
 
 DATE = datetime.datetime(2024, 7, 26)

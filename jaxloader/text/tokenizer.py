@@ -14,12 +14,12 @@ import numpy as np
 
 from jaxloader.arguments import INT32_MAX, integer
 from jaxloader.errors import DataError
+from jaxloader.terminal import warn
 from jaxloader.text.engines.base import END_OF_TEXT, Engine, unflatten
 from jaxloader.text.engines.foreign import Foreign, stated
 from jaxloader.text.engines.huggingface import HuggingFace
 from jaxloader.text.engines.pieces import Pieces
 from jaxloader.text.engines.utf8 import END_ID, Utf8
-from jaxloader.text.records.places import warn
 from jaxloader.text.tokenizer_files import Declared, find_file, named_templates, read_declared
 
 MAX_FILE_BYTES = 2**28

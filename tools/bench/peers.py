@@ -44,7 +44,7 @@ def pytorch(path: Path, batch_size: int, context_len: int, workers: int = 0) -> 
     import torch
 
     options = {"persistent_workers": True, "multiprocessing_context": "spawn"} if workers else {}
-    loader = torch.utils.data.DataLoader(
+    loader: Any = torch.utils.data.DataLoader(
         Windows(path, context_len),  # type: ignore[arg-type]
         batch_size,
         shuffle=True,

@@ -7,11 +7,12 @@ from collections.abc import Iterator
 from typing import Any
 
 from jaxloader.errors import DataError
+from jaxloader.terminal import warn
 from jaxloader.text.records import limits
 from jaxloader.text.records.csv_dialects import NO_SEPARATOR, Dialect, csv_module, is_declaration
 from jaxloader.text.records.decoding import describe_broken, find_broken
 from jaxloader.text.records.fields import fold
-from jaxloader.text.records.places import OnBad, Place, quoted, warn
+from jaxloader.text.records.places import OnBad, Place, quoted
 
 _QUOTE_CELLS = 'Put a cell that holds a separator, quote or line break in quotes, and double ("") its own'
 

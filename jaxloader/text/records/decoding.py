@@ -7,8 +7,8 @@ from collections.abc import Iterator
 from typing import IO
 
 from jaxloader.errors import DataError
+from jaxloader.terminal import warn
 from jaxloader.text.records.compression import CHUNK, decompressed, read_fully
-from jaxloader.text.records.places import warn
 
 _MARKS = {
     codecs.BOM_UTF32_LE: "utf-32-le",  # Before UTF-16's mark, with which it begins.

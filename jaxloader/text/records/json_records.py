@@ -5,10 +5,11 @@ from collections.abc import Iterator
 from typing import Any
 
 from jaxloader.errors import DataError
+from jaxloader.terminal import warn
 from jaxloader.text.records import json_layouts as layouts
 from jaxloader.text.records.fields import KNOWN_FIELDS, describe, fold
 from jaxloader.text.records.json_values import GAP, Cursor, Malformed, TooLarge, explain, fault
-from jaxloader.text.records.places import OnBad, Place, quoted, warn
+from jaxloader.text.records.places import OnBad, Place, quoted
 
 Located = Iterator[tuple[dict[str, Any], Place]]
 

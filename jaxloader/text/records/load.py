@@ -7,6 +7,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from typing import IO, Any
 
 from jaxloader.errors import DataError
+from jaxloader.terminal import warn
 from jaxloader.text.records import limits, parquet
 from jaxloader.text.records.compression import CHUNK, decompressed, peek
 from jaxloader.text.records.csv_dialects import find_dialect
@@ -14,7 +15,7 @@ from jaxloader.text.records.csv_records import read_csv, split_lines
 from jaxloader.text.records.decoding import decode
 from jaxloader.text.records.json_records import Located, read_json
 from jaxloader.text.records.json_values import GAP
-from jaxloader.text.records.places import OnBad, Place, Records, quoted, refuse, warn
+from jaxloader.text.records.places import OnBad, Place, Records, quoted, refuse
 
 _SAMPLE = 200_000
 _JSON_START = re.compile(r'\{\s*+["}]|\[\s*+(?:[\[{\]]|//|\Z)')

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import sys
-import warnings
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NamedTuple
 
@@ -99,11 +97,3 @@ def quoted(text: object) -> str:
 def refuse(error: DataError) -> None:
     """The `OnBad` that stops at the first bad record."""
     raise error from None
-
-
-def warn(message: str) -> None:
-    """Warns at the line that called into the package, however deep the readers are."""
-    level, frame = 1, sys._getframe()
-    while frame.f_back and frame.f_globals.get("__name__", "").partition(".")[0] == "jaxloader":
-        level, frame = level + 1, frame.f_back
-    warnings.warn(printable(message), stacklevel=level)

@@ -101,19 +101,16 @@ class _ChatPairs(ChatRecipe):
         if prompt and prompt[-1:] == chosen:  # Some sets keep the chosen conversation under `messages`.
             prompt = prompt[:-1]
         if chosen[0]["role"] != "assistant" and rejected[0]["role"] != "assistant":
-            # Each side is a whole conversation, unless it goes on from messages that it does not repeat.
-            if [message["role"] for message in prompt] == ["user"] or chosen[:1] == prompt[:1]:
-                prompt = []
-        elif not prompt:
-            raise DataError(f"{place}: the record has no prompt. Add 'prompt', 'instruction' or 'messages'.")
-        if prompt:
+            chosen, rejected = (_unrepeated(prompt, side) + side for side in (chosen, rejected))
+            pairs = zip(chosen[:-1], rejected[:-1], strict=False)
+            shared = sum(1 for _ in itertools.takewhile(lambda pair: pair[0] == pair[1], pairs))
+        elif prompt:
             shared = len(prompt)
             chosen, rejected = (
                 side if side[:shared] == prompt else prompt + side for side in (chosen, rejected)
             )
         else:
-            pairs = zip(chosen[:-1], rejected[:-1], strict=False)
-            shared = sum(1 for _ in itertools.takewhile(lambda pair: pair[0] == pair[1], pairs))
+            raise DataError(f"{place}: the record has no prompt. Add 'prompt', 'instruction' or 'messages'.")
         return [with_setting(record, place, side, shared) for side in (chosen, rejected)]
 
     def prompt(self, record: Any) -> list[int]:
@@ -126,6 +123,15 @@ class _ChatPairs(ChatRecipe):
         if isinstance(record, Mapping) and (prompt := _prompt(record, LONE_RECORD)):
             return with_setting(record, LONE_RECORD, prompt)
         return super()._opening(record)
+
+
+def _unrepeated(prompt: list[Message], side: list[Message]) -> list[Message]:
+    """What must go before a side that does not begin with an answer, and so may repeat the prompt."""
+    if [message["role"] for message in prompt] == ["user"] or side[:1] == prompt[:1]:
+        return []
+    if side[0]["role"] == "system" and side[1:2] == prompt[:1]:
+        return []
+    return next(prompt[:n] for n in range(len(prompt) + 1) if side[: len(prompt) - n] == prompt[n:])
 
 
 def _prompt(record: Mapping[str, Any], place: Place) -> list[Message]:

@@ -100,3 +100,25 @@ def test_bad_records_and_arguments_name_their_cause():
     ]:
         with pytest.raises(ValueError, match=message):
             jl.PreferenceDataset(records, BYTES, 64, **options)
+
+
+SYSTEM = {"role": "system", "content": "S"}
+
+
+@pytest.mark.parametrize(
+    ("prompt", "opening"),
+    [
+        ([SYSTEM], OPENING),
+        ([SYSTEM, *OPENING], OPENING),
+        ([SYSTEM, *OPENING], OPENING[2:]),
+        ([SYSTEM, *OPENING[:2]], OPENING[2:]),
+        (OPENING, [SYSTEM, *OPENING]),
+    ],
+)
+def test_sides_that_repeat_part_of_the_prompt_hold_it_once_and_learn_none_of_it(prompt, opening):
+    record = {"prompt": prompt, "chosen": [*opening, YES], "rejected": [*opening, NO]}
+    pair = jl.PreferenceDataset([record], BYTES, 120, template=PLAIN_CHAT)[0]
+    text = f"system: S{END}\nuser: a{END}\nassistant: earlier{END}\nuser: b{END}\nassistant: "
+    for row, answer in zip(pair, ("so yes", "so no"), strict=True):
+        assert BYTES.decode(row.inputs).startswith(text + answer)
+        assert learned_texts(row, BYTES) == [answer + END]

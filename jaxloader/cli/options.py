@@ -21,6 +21,27 @@ def size(text: str) -> int:
     return int(match[1]) * 1024 ** " KMG".index(match[2] or " ")
 
 
+def add_tokenizer(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--tokenizer",
+        required=True,
+        metavar="SPEC",
+        help='a SentencePiece .model, a tokenizer.json, a folder, a hub name, or "bytes"',
+    )
+    parser.add_argument(
+        "--eos",
+        type=lambda text: int(text) if text.isdecimal() else text,
+        metavar="TOKEN",
+        help="the end token, as its id or spelling (default: the tokenizer's own)",
+    )
+
+
+def add_field(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--field", default="text", help="the field that holds a record's text (default: text)"
+    )
+
+
 def add_dtype(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--dtype",
@@ -33,18 +54,18 @@ def add_dtype(parser: argparse.ArgumentParser) -> None:
 def add_storage_options(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--storage-options",
-        type=_json_object,
+        type=json_object,
         metavar="JSON",
         help="settings for the fsspec filesystem of URLs, such as '{\"anon\": true}'",
     )
 
 
-def _json_object(text: str) -> dict[str, Any]:
+def json_object(text: str) -> dict[str, Any]:
     try:
         value = json.loads(text)
     except (ValueError, RecursionError):
         value = None
     if not isinstance(value, dict):
         # The text may hold keys, so it is not repeated.
-        raise argparse.ArgumentTypeError("must be a JSON object, such as '{\"anon\": true}'")
+        raise argparse.ArgumentTypeError("must be a JSON object, such as '{\"name\": true}'")
     return value

@@ -8,19 +8,19 @@ examples:
   jaxloader preview chats.jsonl --tokenizer model/ --context-len 1024 --pack"""
 
 import argparse
-import json
 from pathlib import Path
 from typing import Any
+
+from jaxloader.cli import options
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("file", metavar="FILE", help="records in JSON, JSON Lines, CSV, TSV or Parquet")
-    add("--tokenizer", required=True, metavar="SPEC", help='a file, folder, hub name or "bytes"')
-    add("--eos", metavar="TOKEN", help="the end token or its id, if the tokenizer declares none")
+    options.add_tokenizer(parser)
     add("--context-len", type=int, default=2048, metavar="N", help="the length of a row (default: 2048)")
     add("--template", metavar="NAME", help="short, stanford, chatml, Jinja text, or a file of it")
-    add("--template-vars", type=json.loads, metavar="JSON", help="variables for a chat template")
+    add("--template-vars", type=options.json_object, metavar="JSON", help="variables for a chat template")
     add(
         "--on-overflow", choices=("truncate", "drop", "error"), default="truncate", help="(default: truncate)"
     )
@@ -48,8 +48,7 @@ def run(args: argparse.Namespace) -> None:
     records = Peeked(args.file, None if args.limit is None else integer("--limit", args.limit, 1))
     if records.first is None:
         raise DataError(f"{args.file} holds no records")
-    eos = int(args.eos) if args.eos and args.eos.isdecimal() else args.eos
-    tokenizer = load_tokenizer(args.tokenizer, eos=eos)
+    tokenizer = load_tokenizer(args.tokenizer, eos=args.eos)
     data = _dataset(records, tokenizer, args)
     if args.pack:
         try:
@@ -87,8 +86,6 @@ def _dataset(records: Any, tokenizer: Any, args: argparse.Namespace) -> Any:
         template = Path(template)
     common = {"context_len": args.context_len, "on_overflow": args.on_overflow}
     chat = {"template": template, "template_vars": args.template_vars}
-    if not isinstance(args.template_vars, dict | None):
-        raise ValueError("""--template-vars must be a JSON object, such as '{"enable_thinking": false}'""")
     first = records.first
     if field(first, "chosen", "rejected") is not None:
         return PreferenceDataset(records, tokenizer, **common, **chat)

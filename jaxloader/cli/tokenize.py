@@ -21,19 +21,9 @@ from jaxloader.terminal import printable
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("inputs", nargs="+", metavar="INPUT", help="a file, folder, glob or URL")
-    parser.add_argument(
-        "--tokenizer",
-        required=True,
-        metavar="SPEC",
-        help='a SentencePiece .model, a tokenizer.json, a folder, a hub name, or "bytes"',
-    )
+    options.add_tokenizer(parser)
     parser.add_argument("--out", required=True, metavar="DIR", help="the folder or URL to write")
-    parser.add_argument(
-        "--field", default="text", help="the field that holds a record's text (default: text)"
-    )
-    parser.add_argument(
-        "--eos", metavar="TOKEN", help="the end token, as its id or spelling (default: the tokenizer's own)"
-    )
+    options.add_field(parser)
     parser.add_argument(
         "--workers", type=options.positive, metavar="N", help="how many cores to use (default: all)"
     )
@@ -57,10 +47,9 @@ def run(args: argparse.Namespace) -> None:
     if args.workers and not args.ray:
         # Hugging Face tokenizers work in one pool for the whole process, which only its owner may size.
         os.environ.setdefault("RAYON_NUM_THREADS", str(args.workers))
-    eos = int(args.eos) if args.eos and args.eos.isdecimal() else args.eos
     summary = jl.tokenize(
         args.inputs,
-        jl.load_tokenizer(args.tokenizer, eos=eos),
+        jl.load_tokenizer(args.tokenizer, eos=args.eos),
         args.out,
         field=args.field,
         workers=args.workers,

@@ -27,9 +27,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="how many ids, 256 bytes and 3 special tokens among them",
     )
     parser.add_argument("--out", required=True, metavar="FILE", help="the model file to write")
-    parser.add_argument(
-        "--field", default="text", help="the field that holds a record's text (default: text)"
-    )
+    options.add_field(parser)
     parser.add_argument("--overwrite", action="store_true", help="replace FILE if it exists")
     options.add_storage_options(parser)
 

@@ -16,7 +16,6 @@ from jaxloader.datasets.ragged import Sequences
 from jaxloader.text.alpaca import TEMPLATES, as_mapping, prompt_fields, response_field
 from jaxloader.text.chat_format import ChatFormat, Rendered
 from jaxloader.text.engines.base import END_OF_TEXT, Marked
-from jaxloader.text.engines.foreign import Foreign
 from jaxloader.text.markers import Markers
 from jaxloader.text.messages import Chat, read_chat, text_of
 from jaxloader.text.records import Place
@@ -51,7 +50,7 @@ class Recipe(abc.ABC):
 
     @property
     def thread_safe(self) -> bool:
-        return self.tokenizer is not None and not isinstance(self.tokenizer._engine, Foreign)
+        return self.tokenizer is not None and self.tokenizer._engine.thread_safe
 
     def remarks(self) -> list[str]:
         """What the user should hear about the records that have been read."""

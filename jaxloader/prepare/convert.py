@@ -17,7 +17,7 @@ from jaxloader.prepare import destination, writers
 from jaxloader.prepare.folders import Folder, open_file, open_folder, text_of
 from jaxloader.prepare.shards import ShardWriter, checksum, id_dtype
 from jaxloader.prepare.summary import Summary, counted, summarize
-from jaxloader.prepare.verification import read_manifest
+from jaxloader.prepare.verification import corpus_folder, read_manifest
 from jaxloader.terminal import progress, warn
 
 FORMATS = ("jaxloader", "raw", "npy", "llmc", "megatron", "gob")
@@ -60,7 +60,7 @@ def convert(
     if to != "jaxloader":
         return _to_files(corpus, dst, to, overwrite, storage_options)
     folder = open_folder(dst, storage_options, to_write=True)
-    source = open_folder(src, storage_options) if named and first is src else None
+    source = corpus_folder(src, storage_options) if named and first is src else None
     with destination.writing(folder, overwrite) as lock:
         if not overwrite and destination.has_receipts(folder.names()):
             raise FileExistsError(

@@ -13,10 +13,10 @@ from jaxloader.errors import DataError
 from jaxloader.prepare.drafts import PARTIAL
 from jaxloader.prepare.folders import Folder
 from jaxloader.prepare.locking import LEASE, NOTICE, Lock, locked
+from jaxloader.prepare.receipts import RECEIPT
 from jaxloader.prepare.shards import SHARD_FILE
 
 OVERWRITE = "--overwrite (overwrite=True in Python)"
-RECEIPT = r"receipt-[0-9]{5,}(-[0-9]{5,})?\.json"
 
 _SCRAP = re.compile("|".join([SHARD_FILE, RECEIPT, PARTIAL]))
 

@@ -12,8 +12,7 @@ from jaxloader.corpus.corpus import Corpus
 from jaxloader.corpus.ends import DocumentEnds
 from jaxloader.corpus.load import load_tokens
 from jaxloader.corpus.manifest import MANIFEST_NAME
-from jaxloader.prepare.folders import open_folder
-from jaxloader.prepare.verification import read_manifest
+from jaxloader.prepare.verification import corpus_folder, read_manifest
 from jaxloader.terminal import progress
 
 _BLOCK = 1 << 20
@@ -37,7 +36,7 @@ def inspect(
     ends = corpus.document_ends
     manifest = None
     if corpus._format == "jaxloader" and isinstance(path, str | os.PathLike):
-        folder = open_folder(path, storage_options)
+        folder = corpus_folder(path, storage_options)
         manifest = read_manifest(folder) if folder.exists(MANIFEST_NAME) else None
     smallest, largest = _id_range(corpus, most)
     return {

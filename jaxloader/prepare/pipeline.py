@@ -19,6 +19,7 @@ from jaxloader.prepare.inputs import Part
 from jaxloader.prepare.locking import Lock
 from jaxloader.prepare.receipts import Receipt
 from jaxloader.prepare.shards import ShardWriter
+from jaxloader.text.engines.base import cores
 from jaxloader.text.tokenizer import Tokenizer
 
 Submit = Callable[[Block], Future]
@@ -60,9 +61,19 @@ class _Step(NamedTuple):
 
 
 def on_threads(
-    job: Job, tokenizer: Tokenizer, parts: list[Part], workers: int, advance: Advance
+    job: Job, tokenizer: Tokenizer, parts: list[Part], workers: int | None, advance: Advance
 ) -> list[Outcome]:
     """Does the work in this process. Tokenizers release the GIL, and threads are safe where fork is not."""
+
+    def at_once(block: Block) -> Future:
+        done: Future = Future()
+        done.set_result(encode(block, tokenizer, job.dtype))
+        return done
+
+    # Even one thread would be too many, since the reader encodes too, to cut long documents.
+    if not tokenizer._engine.thread_safe and workers in (None, 1):
+        return write_parts(job, tokenizer, parts, at_once, 0, advance)
+    workers = workers or cores()
     pool = ThreadPoolExecutor(workers, thread_name_prefix="jaxloader-encode")
 
     def submit(block: Block) -> Future:

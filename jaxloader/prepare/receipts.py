@@ -4,9 +4,12 @@ import hashlib
 import json
 from dataclasses import asdict, dataclass, field
 
-from jaxloader.corpus.manifest import Shard
+from jaxloader.corpus.manifest import UNFINISHED_NAME, Shard
 from jaxloader.prepare.folders import Folder, LocalFolder
 from jaxloader.prepare.shards import checksum
+
+# Files of this name are deleted, so it must be one that no user's file has.
+RECEIPT = UNFINISHED_NAME + r"\.receipt-[0-9]{5,}(-[0-9]{5,})?\.json"
 
 
 @dataclass
@@ -51,4 +54,4 @@ def intact(folder: Folder, receipt: Receipt) -> bool:
 
 
 def _name(numbers: tuple[int, ...]) -> str:
-    return f"receipt{''.join(f'-{number:05}' for number in numbers)}.json"
+    return f"{UNFINISHED_NAME}.receipt{''.join(f'-{number:05}' for number in numbers)}.json"

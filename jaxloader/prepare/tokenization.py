@@ -43,8 +43,8 @@ def tokenize(
         tokenizer: anything that `load_tokenizer` takes. It needs an end id.
         out: the folder or URL to write.
         field: the field of a record that holds its text.
-        workers: how many blocks of text are encoded at once; by default, one for each core. It never
-            changes the output.
+        workers: how many blocks of text are encoded at once; by default, one for each core, or just one
+            for an object with only `encode`, which may not be safe in threads. It never changes the output.
         ray: the address of a Ray cluster to do the work on, or "auto".
         skip_bad: skip and count records and text files that cannot be read, instead of stopping.
         overwrite: replace the corpus in `out`, or write beside other files there, which are never deleted.
@@ -112,7 +112,7 @@ def tokenize(
         )
         with _progress("tokenizing", parts) as advance:
             if ray is None:
-                outcomes = pipeline.on_threads(job, tokenizer, parts, workers or _cores(), advance)
+                outcomes = pipeline.on_threads(job, tokenizer, parts, workers, advance)
             else:
                 outcomes = cluster.on_ray(job, tokenizer, parts, workers, advance)
         _refuse_changes(files, listing())
@@ -129,10 +129,6 @@ def tokenize(
         destination.finish(lock, manifest)
     _tell(folder, outcomes)
     return summarize(folder.location, manifest, reused=sum(outcome.reused for outcome in outcomes))
-
-
-def _cores() -> int:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
 @contextlib.contextmanager

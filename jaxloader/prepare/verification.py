@@ -23,7 +23,7 @@ def verify(path: str | os.PathLike[str], *, storage_options: Mapping[str, Any] |
 
     Returns a summary, like `tokenize`. Raises `DataError`, naming the files, if any is damaged or missing.
     """
-    folder = open_folder(path, storage_options)
+    folder = corpus_folder(path, storage_options)
     manifest = read_manifest(folder)
     if found := faults(folder, manifest):
         more = [f"and {len(found) - _NAMED:,} more"] if len(found) > _NAMED else []
@@ -32,9 +32,21 @@ def verify(path: str | os.PathLike[str], *, storage_options: Mapping[str, Any] |
             + "\nRestore from a copy, or make the corpus again with --overwrite."
         )
     # Opening it compares the manifest's counts with the files. A web server may show a page for the folder.
-    base, *query = text_of(path).partition("?") if is_url(path) else [text_of(path)]
-    load_tokens("".join([os.path.join(base, MANIFEST_NAME), *query]), storage_options=storage_options)
+    base, query = _folder_and_query(path)
+    load_tokens(os.path.join(base, MANIFEST_NAME) + query, storage_options=storage_options)
     return summarize(folder.location, manifest)
+
+
+def corpus_folder(path: Any, storage_options: Mapping[str, Any] | None) -> Folder:
+    """The folder that is named by its own path or, as `load_tokens` allows, by its manifest's."""
+    return open_folder("".join(_folder_and_query(path)), storage_options)
+
+
+def _folder_and_query(path: Any) -> tuple[str, str]:
+    text = text_of(path)
+    base = text.partition("?")[0] if is_url(text) else text
+    parent, name = os.path.split(base)
+    return (parent or ".") if name == MANIFEST_NAME else base, text[len(base) :]
 
 
 def read_manifest(folder: Folder) -> Manifest:

@@ -5,7 +5,6 @@ import functools
 import json
 import os
 from collections.abc import Mapping
-from pathlib import Path
 from typing import Any, NoReturn
 
 import jinja2
@@ -17,6 +16,7 @@ from jaxloader.terminal import warn
 from jaxloader.text.engines.base import END_OF_TEXT
 from jaxloader.text.messages import Message
 from jaxloader.text.tokenizer import Tokenizer
+from jaxloader.text.tokenizer_files import read_template
 
 DATE = datetime.datetime(2024, 7, 26)
 """What templates are told in place of the time, so that rows do not change from day to day."""
@@ -67,7 +67,7 @@ class ChatTemplate:
 def _source(template: Any, tokenizer: Tokenizer) -> str:
     own = tokenizer._declared.templates
     if isinstance(template, os.PathLike):
-        return Path(template).read_text("utf-8-sig")
+        return read_template(template)
     if template is None:
         if "default" not in own:
             choices = ", ".join(map(repr, [*own, "chatml"]))

@@ -1,14 +1,17 @@
 """Finds a tokenizer's file, on disk or on the hub, and reads what the files beside it declare."""
 
+import contextlib
 import dataclasses
 import json
 import os
 import re
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 from jaxloader.errors import DataError
 from jaxloader.extras import require
+from jaxloader.text.records import stream_text
 
 _MODELS = ("tokenizer.json", "tokenizer.model", "spiece.model", "sentencepiece.bpe.model")
 _CONFIGS = ("tokenizer_config.json", "special_tokens_map.json", "config.json", "generation_config.json")
@@ -77,20 +80,24 @@ def read_declared(folder: Path) -> Declared:
     tokenizer, named, model, generation = (_read_json(folder / name) for name in _CONFIGS)
     said = {**named, **{key: value for key, value in tokenizer.items() if value is not None}}
     tokens = {key: _spelling(value) for key, value in said.items() if key.endswith("_token")}
-    special = list(said.get("additional_special_tokens") or ())
-    extra = said.get("extra_special_tokens") or ()
-    if isinstance(extra, dict):
-        tokens.update({key: _spelling(value) for key, value in extra.items()})
-    else:
-        special += extra
-    special += [token for token in (said.get("added_tokens_decoder") or {}).values() if token.get("special")]
+    with _well_formed(folder, "additional_special_tokens"):
+        special = list(said.get("additional_special_tokens") or ())
+    with _well_formed(folder, "extra_special_tokens"):
+        if isinstance(extra := said.get("extra_special_tokens") or (), dict):
+            tokens.update({key: _spelling(value) for key, value in extra.items()})
+        else:
+            special += extra
+    with _well_formed(folder, "added_tokens_decoder"):
+        added = said.get("added_tokens_decoder") or {}
+        special += [token for token in added.values() if token.get("special")]
 
-    templates = named_templates(said.get("chat_template"))
-    templates = templates or named_templates(_read_json(folder / "chat_template.json").get("chat_template"))
+    stated = said.get("chat_template") or _read_json(folder / "chat_template.json").get("chat_template")
+    with _well_formed(folder, "chat_template"):
+        templates = named_templates(stated)
     files = {path.stem: path for path in folder.glob("additional_chat_templates/*.jinja")}
     for name, path in {"default": folder / "chat_template.jinja", **files}.items():
         if path.is_file():
-            templates[name] = path.read_text("utf-8-sig")
+            templates[name] = read_template(path)
     return Declared(
         tokens={key: value for key, value in tokens.items() if value},
         special=tuple(filter(None, map(_spelling, special))),
@@ -104,8 +111,28 @@ def read_declared(folder: Path) -> Declared:
 def named_templates(value: Any) -> dict[str, str]:
     """Chat templates by name, from any of the forms in which transformers keeps them."""
     if isinstance(value, list):
-        return {item["name"]: item["template"] for item in value}
-    return {"default": value} if isinstance(value, str) else dict(value or {})
+        value = {item["name"]: item["template"] for item in value}
+    templates = {"default": value} if isinstance(value, str) else dict(value or {})
+    if not all(isinstance(template, str) for template in templates.values()):
+        raise TypeError(f"a chat template must be text, not {value!r:.60}")
+    return templates
+
+
+def read_template(path: str | os.PathLike[str]) -> str:
+    """The text of a template's file, the same however it was saved."""
+    with open(path, "rb") as file:
+        return re.sub(r"\r\n?", "\n", "".join(stream_text(file, os.fspath(path))))
+
+
+@contextlib.contextmanager
+def _well_formed(folder: Path, key: str) -> Iterator[None]:
+    try:
+        yield
+    except (AttributeError, LookupError, TypeError, ValueError):
+        raise DataError(
+            f"in the tokenizer's config files in {folder}, {key!r} is not as transformers saves it. "
+            "Mend or remove that key."
+        ) from None
 
 
 def _read_json(path: Path) -> dict[str, Any]:

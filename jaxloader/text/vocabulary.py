@@ -23,7 +23,7 @@ SAMPLE_CHARACTERS = 2**26
 MAX_VOCAB_SIZE = 2**20
 _RESERVED = 256 + 3  # The bytes, and the unknown, start and end tokens.
 _CHUNK = 1024
-_RECORD_FILE = re.compile(r"\.(jsonl?|ndjson|parquet)(\.gz|\.zstd?)?$", re.IGNORECASE)
+_RECORD_FILE = re.compile(r"\.(jsonl?|ndjson|csv|tsv|parquet)(\.(gz|zstd?|bz2|xz))?$", re.IGNORECASE)
 _FILE_NAME = re.compile(r"\S+\.(txt|text|md|jsonl?|csv|tsv|parquet|gz|zst)", re.IGNORECASE)
 # SentencePiece spells a space as U+2581, so a typed one is escaped, by rules inside the model, with a
 # character that Unicode keeps for such uses.

@@ -86,7 +86,7 @@ class Hanging:
     def encode(self, text):
         lead = len(text) == 192 and "long one" in text
         role = "encoder" if text == "hang here" else "reader" if lead else None
-        if role and not (self.notes / role).exists() and any(self.notes.glob("ray/receipt-*")):
+        if role and not (self.notes / role).exists() and any(self.notes.glob("ray/*.receipt-*")):
             (self.notes / "draft").write_text(str(os.getpid()))
             (self.notes / "draft").rename(self.notes / role)
             time.sleep(600)

@@ -216,7 +216,7 @@ def test_skipping_in_an_unfinished_run_does_not_carry_over(source, out, texts):
 
 
 @pytest.mark.parametrize(
-    "pattern", ["shard-00000-*.tokens.npy", "shard-00002-00001-*", "receipt-00002-00000.json"]
+    "pattern", ["shard-00000-*.tokens.npy", "shard-00002-00001-*", "*.receipt-00002-00000.json"]
 )
 @pytest.mark.parametrize("damage", [os.unlink, lambda path: write(path, path.read_bytes()[:-1] + b"\xff")])
 def test_unfinished_work_that_was_damaged_is_done_again(source, out, texts, pattern, damage):
@@ -242,7 +242,7 @@ def test_the_same_call_leaves_a_finished_corpus_as_it_is(source, out):
     first = run(source, out)
     dates = {path: path.stat().st_mtime_ns for path in out.iterdir()}
     write(out / "UNFINISHED", locking.NOTICE)  # As if it had been killed just after the manifest.
-    write(out / "receipt-00000.json", "{}")
+    write(out / "UNFINISHED.receipt-00000.json", "{}")
     again = run(source, out)
     assert (again.tokens, again.reused) == (first.tokens, first.shards)
     assert dates == {path: path.stat().st_mtime_ns for path in out.iterdir()}

@@ -298,3 +298,35 @@ def test_bad_arguments_fail_before_anything_is_written(tmp_path, monkeypatch, ch
     with pytest.raises(error, match=message):
         jl.tokenize(**{"inputs": "a.txt", "tokenizer": "bytes", "out": "out", **change})
     assert sorted(os.listdir()) == ["a.txt", "pipe"]
+
+
+def test_a_users_own_receipts_are_read_and_kept(tmp_path):
+    names = ["receipt-00000.json", "receipt-20417.json"]
+    for name in names:
+        write(tmp_path / name, as_jsonl([name]))
+    jl.tokenize(tmp_path, "bytes", tmp_path, overwrite=True)
+    assert documents_in(tmp_path) == byte_ids(names)
+    assert [(tmp_path / name).read_bytes() for name in names] == [as_jsonl([name]) for name in names]
+
+
+def test_a_users_object_is_called_from_one_thread_unless_more_are_asked_for(tmp_path):
+    threads = set()
+
+    class Stateful(Counting):
+        def encode(self, text):
+            threads.add(threading.get_ident())
+            return super().encode(text)
+
+    texts = [" ".join(sentences(2000, seed)) for seed in range(6)]  # Long enough to be cut.
+    jl.tokenize(write(tmp_path / "a.jsonl", as_jsonl(texts)), Stateful(), tmp_path / "out")
+    assert threads == {threading.get_ident()}
+    assert documents_in(tmp_path / "out") == byte_ids(texts)
+
+
+def test_a_manifests_path_stands_for_its_folder(tmp_path):
+    summary = jl.tokenize(write(tmp_path / "a.jsonl", as_jsonl(TEXTS)), "bytes", tmp_path / "out")
+    manifest = tmp_path / "out/manifest.json"
+    assert jl.verify(manifest) == summary
+    assert jl.inspect(manifest)["tokenizer"]["name"] == "bytes"
+    jl.convert(manifest, tmp_path / "copy", "jaxloader")
+    assert contents(tmp_path / "copy") == contents(tmp_path / "out")

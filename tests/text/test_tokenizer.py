@@ -218,3 +218,31 @@ def test_tokenizers_import_neither_jax_nor_grain():
     )
     modules = subprocess.check_output([sys.executable, "-c", code], text=True).split()
     assert not {"jax", "grain", "tokenizers", "transformers"} & set(modules)
+
+
+@pytest.mark.parametrize(
+    "config",
+    [
+        {"added_tokens_decoder": ["<s>"]},
+        {"added_tokens_decoder": {"0": "<s>"}},
+        {"additional_special_tokens": 3},
+        {"extra_special_tokens": True},
+        {"chat_template": ["{{ messages }}"]},
+        {"chat_template": [{"name": "default"}]},
+        {"chat_template": {"default": 3}},
+    ],
+)
+def test_a_config_of_the_wrong_shape_is_named_with_its_key(tmp_path, config):
+    with pytest.raises(jl.DataError, match=f"{tmp_path.name}.*{next(iter(config))}"):
+        jl.load_tokenizer(folder_with(tmp_path, small_bpe(), tokenizer_config=config))
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+def test_a_template_file_saved_by_an_editor_reads_like_a_clean_one(tmp_path, encoding):
+    template = "{% for m in messages %}é\n{{ m.content }}{{ eos_token }}{% endfor %}"
+    path = tmp_path / "chat_template.jinja"
+    path.write_text(template, encoding, newline="\r\n")
+    assert jl.load_tokenizer(folder_with(tmp_path, small_bpe()))._declared.templates == {"default": template}
+    chat = [{"role": "user", "content": "a"}, {"role": "assistant", "content": "b"}]
+    row = jl.ChatDataset([chat], "bytes", 9, template=path)[0]
+    assert row.inputs.tolist() == [*"é\na".encode(), 256, *"é\nb".encode()]

@@ -1,5 +1,7 @@
+import csv
 import gzip
 import json
+import lzma
 import random
 import textwrap
 from pathlib import Path
@@ -45,6 +47,10 @@ def test_the_same_text_gives_the_same_file_quietly_in_every_form(tmp_path, capfd
     (tmp_path / "a.txt.gz").write_bytes(gzip.compress(SOURCE.encode("utf-16")))
     (tmp_path / "a.jsonl").write_text(json.dumps({"id": "zzzz", "text": SOURCE}))
     paths = [folder, str(folder / "a.txt"), [str(tmp_path / "a.txt.gz")], [tmp_path / "a.jsonl"]]
+    with open(tmp_path / "a.csv", "w", newline="") as file:
+        csv.writer(file).writerows([("id", "text"), ("zzzz", SOURCE)])
+    (tmp_path / "a.jsonl.xz").write_bytes(lzma.compress((tmp_path / "a.jsonl").read_bytes()))
+    paths += [tmp_path / "a.csv", tmp_path / "a.jsonl.xz"]
     models = set()
     for number, source in enumerate([SOURCE, [SOURCE], iter([SOURCE]), *paths]):
         jl.train_tokenizer(source, 400, tmp_path / f"{number}.model")

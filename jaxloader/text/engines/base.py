@@ -2,6 +2,7 @@
 
 import abc
 import itertools
+import os
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
@@ -22,10 +23,11 @@ class Marked(NamedTuple):
 
 
 class Engine(abc.ABC):
-    """Turns text into ids and back. It is thread-safe, pickles whole, and never adds an id by itself."""
+    """Turns text into ids and back. It pickles whole, and never adds an id by itself."""
 
     size: int | None = None
     """One more than the largest id."""
+    thread_safe = True
     specials: dict[str, int]
     """The tokens that plain text never gives, by their spelling."""
 
@@ -90,6 +92,11 @@ class Engine(abc.ABC):
         return [(ids, [(0, len(text))] * len(ids)) for ids, text in zip(parts, texts, strict=True)]
 
 
+def cores() -> int:
+    """How many cores this process may use."""
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
 def overlapping(offsets: Sequence[Range], ranges: Sequence[Range]) -> np.ndarray:
     """For each token, whether it overlaps one of the ranges, which are in order and apart."""
     if not ranges:
@@ -102,10 +109,10 @@ def overlapping(offsets: Sequence[Range], ranges: Sequence[Range]) -> np.ndarray
     return firsts.searchsorted(stops) > lasts.searchsorted(starts, side="right")
 
 
-def flatten(lists: Sequence[Sequence[int]], dtype: type = np.int32) -> tuple[np.ndarray, np.ndarray]:
+def flatten(lists: Sequence[Sequence[int]]) -> tuple[np.ndarray, np.ndarray]:
     """Lists of ids as one array, and their lengths."""
     lengths = np.fromiter(map(len, lists), np.int64, len(lists))
-    return np.fromiter(itertools.chain.from_iterable(lists), dtype, int(lengths.sum())), lengths
+    return np.fromiter(itertools.chain.from_iterable(lists), np.int32, int(lengths.sum())), lengths
 
 
 def unflatten(ids: np.ndarray, lengths: np.ndarray) -> list[list[int]]:

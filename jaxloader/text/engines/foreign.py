@@ -21,12 +21,12 @@ class Foreign(Engine):
         self.source = source
         self.options = dict(options)
         self.specials = dict(specials)
+        self.thread_safe = hasattr(source, "encode_ordinary")  # Only tiktoken is known to be.
         # A transformers tokenizer leaves its added tokens out of vocab_size.
         self.size = len(source) if options else stated(source, "vocab_size", "n_vocab")
 
     def encode(self, texts: list[str]) -> tuple[np.ndarray, np.ndarray]:
-        ids, lengths = flatten([self._ids(text) for text in texts], np.int64)
-        return ids.astype(np.int32), lengths
+        return flatten([self._ids(text) for text in texts])
 
     def _ids(self, text: str) -> list[int]:
         # tiktoken's plain `encode` refuses a special token's spelling.

@@ -1,5 +1,6 @@
 """Tokenizers of the `tokenizers` library."""
 
+import array
 import functools
 import json
 import re
@@ -9,7 +10,7 @@ import numpy as np
 
 from jaxloader.errors import DataError
 from jaxloader.extras import require
-from jaxloader.text.engines.base import Engine, Marked, flatten, overlapping
+from jaxloader.text.engines.base import Engine, Marked, overlapping
 
 _FIRST_ALIAS = 0x100000  # Plane 16 is for private use.
 _PRIVATE = re.compile("[\U00100000-\U0010fffd]")
@@ -46,7 +47,10 @@ class HuggingFace(Engine):
         return HuggingFace, (self.source,)
 
     def encode(self, texts: list[str]) -> tuple[np.ndarray, np.ndarray]:
-        return flatten([part.ids for part in self.plain.encode_batch_fast(texts, add_special_tokens=False)])
+        encoded = self.plain.encode_batch_fast(texts, add_special_tokens=False)
+        # This holds the GIL, and `array` reads a list of ints more quickly than NumPy does.
+        parts = [array.array("I", part.ids) for part in encoded]
+        return np.frombuffer(b"".join(parts), np.int32), np.fromiter(map(len, parts), np.int64, len(parts))
 
     @functools.cached_property
     def _aliased(self) -> tuple[Any, dict[str, str], np.ndarray]:

@@ -2,14 +2,13 @@
 
 import importlib
 import itertools
-import os
 from collections.abc import Collection, Iterable
 from typing import Any
 
 import numpy as np
 import sentencepiece
 
-from jaxloader.text.engines.base import Engine, Marked, Range
+from jaxloader.text.engines.base import Engine, Marked, Range, cores
 
 
 class Pieces(Engine):
@@ -61,8 +60,7 @@ def schema() -> Any:
 
 
 def _threads(texts: list[str]) -> int:
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    return max(1, min(cores, len(texts)))
+    return max(1, min(cores(), len(texts)))
 
 
 def _as_control(model: bytes, ids: list[int]) -> bytes | None:

@@ -25,7 +25,7 @@ _TOO_LONG = 10**limits.MAX_DIGITS
 class Spelled(float):
     """A JSON number that remembers its spelling, since 3.10 and 3.1 are different answers."""
 
-    spelling: str
+    _spelling: str
 
 
 def fold(key: object) -> str:
@@ -67,7 +67,7 @@ def text_field(record: Mapping[Any, Any], place: Place, *names: str, required: b
             raise DataError(f"{place}: {_missing(record, names)}.")
         return ""
     if isinstance(value, Spelled):
-        return value.spelling
+        return value._spelling
     if isinstance(value, bool | np.bool_):
         return str(value).lower()
     if isinstance(value, int) and abs(value) >= _TOO_LONG:

@@ -57,7 +57,7 @@ def _float(spelling: str) -> float:
     number = float(spelling)
     if repr(number) != spelling:
         number = Spelled(number)
-        number.spelling = spelling
+        number._spelling = spelling
     return number
 
 

@@ -22,8 +22,8 @@ _LEARNED_MASKS = ("completion_mask", "assistant_masks")
 class ExampleDataset(PaddedDataset):
     """A row for each record of `input_ids` and optional `labels`, unshifted, as Hugging Face has them.
 
-    A label of -100 is not learned. Without `labels` every id is, or those that a `completion_mask` or
-    `assistant_masks` marks. Tokens whose `attention_mask` is 0 are padding, and are left out. The other
+    Without `labels` the ids are their own. A label of -100 is not learned, nor one where a `completion_mask`
+    or `assistant_masks` is 0. Tokens whose `attention_mask` is 0 are padding, and are left out. The other
     arguments are as in `AlpacaDataset`.
 
     >>> row = ExampleDataset([{"input_ids": [5, 6, 7], "labels": [-100, -100, 7]}], context_len=3)[0]
@@ -46,9 +46,9 @@ class _Examples(Recipe):
             raise DataError(f"{place}: the record has no field 'input_ids'; its fields are {found}.")
         if (labels := _integers(record, place, "labels", len(ids))) is None:
             labels = ids
-            for name in _LEARNED_MASKS:
-                if (mask := _integers(record, place, name, len(ids))) is not None:
-                    labels = np.where(mask, labels, np.int32(IGNORE_INDEX))
+        for name in _LEARNED_MASKS:
+            if (mask := _integers(record, place, name, len(ids))) is not None:
+                labels = np.where(mask, labels, np.int32(IGNORE_INDEX))
         if (real := _integers(record, place, "attention_mask", len(ids))) is not None:
             ids, labels = ids[real != 0], labels[real != 0]
         return (ids, labels), np.concatenate([[len(ids)], ids, labels], dtype="<i4").tobytes()

@@ -22,6 +22,7 @@ from jaxloader.text.records import Place
 from jaxloader.text.tokenizer import Tokenizer, check_text
 
 LONE_RECORD = Place(None, None, 0)
+_BLANKS = ("", "None", "nan", "[]")
 
 
 class Recipe(abc.ABC):
@@ -76,12 +77,24 @@ class AlpacaRecipe(Recipe):
         if bos and start is None:
             raise ValueError(f"bos=True, but {tokenizer._name} has no start token. Leave bos out.")
         self._start_id = start
+        self._left_out = ""
 
     def read(self, record: Any, place: Place) -> tuple[Any, str]:
         record = as_mapping(record)
         prompt, content = self._read_prompt(record, place)
         responses = self._responses(record, place)
+        if ("system" in record or "history" in record) and not (self._left_out or callable(self.template)):
+            names = [name for name in ("system", "history") if str(record.get(name)) not in _BLANKS]
+            self._left_out = f"the field {names[0]!r} (first in {place})" if names else ""
         return (prompt, *responses), "\0".join([content, *responses])
+
+    def remarks(self) -> list[str]:
+        if not self._left_out:
+            return []
+        return [
+            f"The template {self.template!r} leaves out {self._left_out}. To keep it, pass a function as "
+            "template=, or save the records as chats."
+        ]
 
     def _responses(self, record: Mapping[str, Any], place: Place) -> tuple[str, ...]:
         return (response_field(record, place),)

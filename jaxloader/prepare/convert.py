@@ -54,6 +54,8 @@ def convert(
     to, overwrite, dst = choice("to", to, FORMATS), flag("overwrite", overwrite), text_of(dst)
     first = src[0] if isinstance(src, list | tuple) and src else src
     named = isinstance(first, str | os.PathLike)
+    if dtype is not None and not named:
+        raise ValueError("dtype says how to read a raw file, not how ids are stored, and src is no file")
     corpus = load_tokens(src, dtype, storage_options=storage_options) if named else as_corpus(src)
     if not len(corpus):
         raise DataError("There are no tokens to convert.")

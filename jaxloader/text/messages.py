@@ -121,6 +121,11 @@ def _message(item: Any, place: Place, name: str) -> Message:
         message["content"] = text_field(item, where, "content", "value", required=not has_null)
     others = {key: value for key, value in item.items() if value is not None and fold(key) not in _OWN_KEYS}
     message |= _plain(others | ({"tool_calls": calls} if calls else {}), place, name)
+    if message["role"] == "assistant" and message.get("weight", 1) not in (0, 1):
+        raise DataError(
+            f"{place}: {name}.weight is {message['weight']!r:.60}, but a turn is learned whole or not at all. "
+            "Make it the number 1 or 0."
+        )
     # Templates differ in the name under which they look for reasoning.
     if (reasoning := next((message[key] for key in REASONING_FIELDS if key in message), None)) is not None:
         message = {"thinking": reasoning, **message, "reasoning_content": reasoning}

@@ -1,6 +1,7 @@
 import json
 import pickle
 import tracemalloc
+import warnings
 
 import numpy as np
 import pytest
@@ -212,3 +213,14 @@ def test_memory_follows_the_real_tokens():
     tracemalloc.stop()
     assert peak < 100 * data.stats.tokens < len(data) * 100_000
     assert learned_texts(packed[0], BYTES) == ["a<|endoftext|>"] * 2000
+
+
+@pytest.mark.parametrize(("name", "value"), [("system", "Be brief."), ("history", [["Hi", "Hello"]])])
+def test_a_part_of_the_prompt_that_the_template_leaves_out_gets_a_warning(name, value):
+    blank = {"instruction": "a", "output": "b", "system": "", "history": []}
+    records = [blank, blank | {name: value}, blank]
+    with pytest.warns(UserWarning, match=rf"leaves out the field '{name}' \(first in record 1\)"):
+        jl.AlpacaDataset(records, "bytes", 64)
+    with warnings.catch_warnings(action="error"):
+        jl.AlpacaDataset([blank], "bytes", 64)
+        jl.AlpacaDataset(records, "bytes", 64, template=lambda record: f"{record[name]}: ")

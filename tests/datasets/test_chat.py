@@ -255,3 +255,9 @@ def test_a_bad_record_is_named_by_file_line_and_field(tmp_path, record, message)
 def test_a_bad_template_fails_before_any_record_is_read(template, message):
     with pytest.raises(ValueError, match=message):
         jl.ChatDataset([], BYTES, 8, template=template)
+
+
+@pytest.mark.parametrize("weight", ["0", 0.5, -1, [0]])
+def test_a_weight_other_than_0_or_1_is_refused(weight):
+    with pytest.raises(jl.DataError, match=r"record 0: messages\[1\].weight is .* 1 or 0"):
+        jl.ChatDataset([[user("a"), {**assistant("b"), "weight": weight}]], "bytes", 40, template=PLAIN_CHAT)

@@ -48,3 +48,9 @@ def test_the_prompt_is_what_comes_before_the_first_label():
 def test_a_bad_record_is_named(record, message):
     with pytest.raises(jl.DataError, match=f"record 1: .*{message}"):
         jl.ExampleDataset([{"input_ids": [1, 2]}, record], 4)
+
+
+@pytest.mark.parametrize("name", ["completion_mask", "assistant_masks"])
+def test_a_mask_holds_beside_labels_too(name):
+    record = {"input_ids": [1, 2, 3, 4], "labels": [1, 2, 3, -100], name: [0, 0, 1, 1]}
+    assert jl.ExampleDataset([record], 3)[0].labels.tolist() == [-100, 3, -100]

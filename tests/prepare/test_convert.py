@@ -245,3 +245,9 @@ def test_it_streams(tmp_path, to, monkeypatch):
         assert tracemalloc.get_traced_memory()[1] < 4_000_000
     finally:
         tracemalloc.stop()
+
+
+def test_a_dtype_that_would_have_no_effect_is_refused(tmp_path):
+    with pytest.raises(ValueError, match="not how ids are stored"):
+        jl.convert([1, 2, 3], tmp_path / "a.bin", "raw", dtype="uint32")
+    assert not list(tmp_path.iterdir())

@@ -33,7 +33,7 @@ def cross_entropy(logits: Any, labels: Any, *, reduction: str = "mean") -> jax.A
     # Masked logits go first: a NaN or infinity among them would otherwise reach the gradients.
     logits = jnp.where(learned[..., None], logits, 0)
     # A comparison, unlike a gather, works however the vocabulary is sharded.
-    is_label = labels[..., None] == jnp.arange(logits.shape[-1])
+    is_label = labels[..., None] == jnp.arange(logits.shape[-1]).reshape(*[1] * labels.ndim, -1)
     losses = jax.nn.logsumexp(logits, axis=-1) - jnp.where(is_label, logits, 0).sum(axis=-1)
     losses = jnp.where((labels >= 0) & (labels < logits.shape[-1]), losses, jnp.nan)
     losses = jnp.where(learned, losses, 0)
@@ -65,7 +65,7 @@ def attention_mask(batch: Batch) -> jax.Array:
             sharding = keys.sharding
         keys = jax.sharding.reshard(keys, sharding.update(spec=PartitionSpec(*sharding.spec[:-1], None)))
     same = queries[..., None, :, None] == keys[..., None, None, :]
-    return same & jnp.tri(keys.shape[-1], dtype=bool)
+    return same & jnp.expand_dims(jnp.tri(keys.shape[-1], dtype=bool), range(same.ndim - 2))
 
 
 def microbatches(batch: Any, n: int) -> Any:

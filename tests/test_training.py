@@ -64,12 +64,13 @@ def test_loss_and_mask_work_on_sharded_batches(layout):
 
     def use(batch):
         return jl.attention_mask(batch), jl.cross_entropy(
-            batch.inputs[..., None] * jnp.arange(4.0), batch.labels
+            batch.inputs[..., None] * jnp.arange(4.0)[None, None], batch.labels
         )
 
     mask, loss = use(loader.host_batch(0))
     for run in (use, jax.jit(use)):
-        got_mask, got_loss = run(loader.batch(0))
+        with jax.numpy_rank_promotion("raise"):
+            got_mask, got_loss = run(loader.batch(0))
         assert (np.asarray(got_mask) == np.asarray(mask)).all() and float(got_loss) == pytest.approx(
             float(loss), rel=1e-5
         )

@@ -86,6 +86,8 @@ def prepare(args: argparse.Namespace, work: Path) -> tuple[jl.Tokenizer, jl.Corp
         work.mkdir(parents=True, exist_ok=True)
         if not model.exists():
             jl.train_tokenizer(files, args.vocab_size, model)
+        if (size := jl.load_tokenizer(model).vocab_size) != args.vocab_size:
+            raise ValueError(f"{model} has {size} ids. Pass --vocab-size {size}, or another --work")
         jl.tokenize(files, model, corpus)
     sync_global_devices("prepared")
     return jl.load_tokenizer(model), jl.load_tokens(corpus)

@@ -139,3 +139,16 @@ class Corpus(LazyIntegers):
 def as_corpus(tokens: Any) -> Corpus:
     """`tokens` if it is a corpus, else a corpus of the ids in this array, list or range."""
     return tokens if isinstance(tokens, Corpus) else Corpus([array_shard(tokens)])
+
+
+def join(corpora: Sequence[Corpus]) -> tuple[Corpus, np.ndarray]:
+    """One corpus, without document ends, that holds all of `corpora`, and where each begins in it."""
+    shards: list[Shard] = []
+    firsts: dict[Column, int] = {}  # The parts of a split share their ids.
+    length = 0
+    for corpus in corpora:
+        if corpus._ids not in firsts:
+            firsts[corpus._ids] = length
+            shards += [shard._replace(documents=None) for shard in corpus._shards]
+            length += corpus._ids.length
+    return Corpus(shards), np.array([firsts[corpus._ids] + corpus._start for corpus in corpora])

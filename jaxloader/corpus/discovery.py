@@ -14,7 +14,7 @@ from jaxloader.errors import DataError
 
 # Nobody means these as tokens, so they are passed over in silence.
 _PAPERWORK = re.compile(
-    r"\..*|(readme|licen[cs]e|notice|(sha|md)\d+sums?)(\.\w+)?|_success|thumbs\.db|desktop\.ini|meta\.pkl"
+    r"\..*|(readme|licen[cs]e|notice|(sha|md)\d+sums?)(\.txt)?|_success|thumbs\.db|desktop\.ini|meta\.pkl"
     r"|__pycache__|__macosx|lost\+found|.*\.(md|rst|json|ya?ml|toml|py|ipynb|sh|log|lock|crc|md5|sha\d+)",
     re.IGNORECASE | re.DOTALL,
 )

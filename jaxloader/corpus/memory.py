@@ -16,6 +16,9 @@ from jaxloader.corpus.files import LocalFile
 _ADDRESSES = 1 << 48
 _WIDEST_ROW = (1 << 15) - 1  # NumPy refuses a view whose rows would come to 2^63 bytes.
 _GIL_KEPT_UP_TO = 500  # NumPy's simplest loops release the GIL only for more items than this.
+# From so many rows on, the first item of each is read beforehand. Those reads wait for memory and for the
+# page tables side by side, where the copies would wait in turn.
+_TOUCH_FROM = 32
 
 _libc = ctypes.CDLL(None, use_errno=True)
 _libc.mmap.restype = ctypes.c_ssize_t
@@ -69,6 +72,8 @@ def memory_size() -> int:
 def rows_of(array: np.ndarray, starts: np.ndarray, width: int) -> np.ndarray:
     """A fresh array of the `width` items from each of `starts` in the contiguous `array`."""
     count, size = len(array) - width + 1, array.itemsize
+    if len(starts) >= _TOUCH_FROM:
+        array[starts]
     if len(starts) > _GIL_KEPT_UP_TO and width * size <= _WIDEST_ROW:
         # With a whole row as one item, NumPy spends less on each.
         items = np.ndarray((count,), f"V{width * size}", array, 0, (size,))
@@ -83,6 +88,8 @@ def rows_at(addresses: np.ndarray, size: int) -> np.ndarray:
         for row, address in zip(rows, addresses.tolist(), strict=True):
             ctypes.memmove(row.ctypes.data, address, size)
         return rows
+    if len(addresses) >= _TOUCH_FROM:
+        _everywhere(1, True)[addresses - 1]
     # The view is never given a name: a debugger that printed it would read unmapped memory.
     whole_rows = len(addresses) > _GIL_KEPT_UP_TO
     return _everywhere(size, whole_rows)[addresses - 1].view(np.uint8).reshape(len(addresses), size)

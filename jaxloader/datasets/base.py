@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import abc
-from typing import Any
+from typing import Any, ClassVar
 
 import jax
 import numpy as np
@@ -21,6 +21,12 @@ class RowDataset(abc.ABC):
     """
 
     context_len: int
+    _SETTINGS: ClassVar[tuple[str, ...]] = ("context_len", "pad_id")
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name in self._SETTINGS and name in vars(self):
+            raise AttributeError(f"{name} cannot change, since loaders rely on it. Make a new dataset.")
+        super().__setattr__(name, value)
 
     @abc.abstractmethod
     def __len__(self) -> int: ...

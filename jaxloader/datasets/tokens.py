@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
-from typing import Any
+from collections.abc import Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from jaxloader.arguments import INT32_MAX, flag, integer
-from jaxloader.corpus.corpus import Corpus, as_corpus
+from jaxloader.corpus.corpus import Corpus, as_corpus, join
 from jaxloader.datasets.base import RowDataset
 from jaxloader.datasets.rows import Rows, narrowest
 from jaxloader.errors import DataError
@@ -24,13 +25,15 @@ class TokenDataset(RowDataset):
         context_len: the length of a row.
         stride: the distance between the starts of neighbouring rows.
         isolate_documents: add segment ids and positions, and mask each label from the next document.
-        eos_id: the id that ends a document. Without it, the corpus's `document_ends` are used.
+        eos_id: for isolation, the id that ends a document. Without it, `document_ends` are used.
         vocab_size: refuse any id that is not below this.
 
     >>> x, y = TokenDataset([0, 1, 2, 3, 4, 5], context_len=2, stride=2)[1]
     >>> x.tolist(), y.tolist()
     ([2, 3], [3, 4])
     """
+
+    _SETTINGS = ("tokens", "context_len", "stride", "isolate_documents", "eos_id", "vocab_size")
 
     def __init__(
         self,
@@ -136,6 +139,33 @@ class TokenDataset(RowDataset):
             "stride": self.stride,
             "isolate_documents": isolation,
         }
+
+
+class JoinedWindows(NamedTuple):
+    """The rows of several token datasets as rows of one, so that a mixture of them is read in one gather."""
+
+    data: TokenDataset
+    firsts: np.ndarray
+    strides: np.ndarray
+
+    @classmethod
+    def of(cls, sources: Sequence[Any]) -> JoinedWindows | None:
+        """None unless all are token datasets that treat a window alike."""
+        if any(
+            type(data) is not TokenDataset or (data.isolate_documents and data.eos_id is None)
+            for data in sources
+        ):
+            return None
+        if len({(data.isolate_documents, data.eos_id, data.vocab_size) for data in sources}) > 1:
+            return None
+        corpus, firsts = join([data.tokens for data in sources])
+        options = {name: getattr(sources[0], name) for name in ("isolate_documents", "eos_id", "vocab_size")}
+        data = TokenDataset(corpus, sources[0].context_len, **options)
+        return cls(data, firsts, np.array([data.stride for data in sources]))
+
+    def rows(self, sources: np.ndarray, indices: np.ndarray) -> Rows:
+        """Row `indices[i]` of dataset number `sources[i]`, for each `i`."""
+        return self.data._rows(self.firsts[sources] + indices * self.strides[sources])
 
 
 def _segments(beginnings: np.ndarray, count: int, width: int) -> tuple[np.ndarray, np.ndarray]:

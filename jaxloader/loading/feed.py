@@ -40,6 +40,7 @@ class Feed:
         held = functools.partial(layout.held_rows, sharding if scope == "held" else None)
         self._blocks = functools.cache(Pipeline(plan, reader, fills, held).blocks)
         self._light = False
+        self._spread = sharding is not None and len(sharding.addressable_devices) > 1
 
     def batch(self, placer: Placer, step: int) -> Any:
         """One step, at once."""
@@ -75,16 +76,18 @@ class Feed:
         return outcomes
 
     @property
-    def may_read_on(self) -> bool:
-        """Whether reading may go on before the last result is placed. A user's collator may reuse a buffer."""
-        return self._scope == "held"
+    def places_apart(self) -> bool:
+        """Whether placing gets a thread of its own. A user's collator may reuse its buffer once it is called
+        again, and placing rows on one device is too quick to be worth the hand-over."""
+        return self._scope == "held" and (self._spread or not isinstance(self._reader, RowReader))
 
     def pace(self, step: int, prefetch: int | None, threads: int) -> tuple[int, int]:
         """How many steps make a job from `step` on, and how many may be prepared ahead."""
         length = GROUP_STEPS if self._light and threads == 1 else 1
         if isinstance(self._reader, RowReader):
             rows = len(layout.held_rows(self._sharding, self.plan.batch_size.at(step)))
-            length = min(_BLOCK_STEPS, _BLOCK_TOKENS // (rows * self._reader.context_len))
+            tokens = _BLOCK_TOKENS * (2 if self._spread else 1)  # Each device adds to the cost of a call.
+            length = min(_BLOCK_STEPS, tokens // (rows * self._reader.context_len))
         # Two jobs must fit in what the user allows, so that one is prepared while the other is used.
         length = max(1, length if prefetch is None else min(length, prefetch // 2))
         if length > GROUP_STEPS:

@@ -12,7 +12,7 @@ import grain
 from jaxloader.arguments import integer
 from jaxloader.loading.feed import Feed
 from jaxloader.loading.placement import Placer
-from jaxloader.loading.prefetch import Failure, Job, Pool
+from jaxloader.loading.prefetch import Failure, Job, Pool, exiting
 from jaxloader.loading.state import Run, restored_step, saved_state
 
 _NO_JOB = Job(0, 0)
@@ -29,7 +29,7 @@ class LoaderIterator(grain.DatasetIterator):
         self._feed, self._describe, self._prefetch = feed, describe, prefetch
         place = functools.partial(feed.place, placer)
         self._prepare = prepare = lambda steps: place(feed.read(steps))
-        self._stages: list[Callable] = [feed.read, place] if feed.may_read_on else [prepare]
+        self._stages: list[Callable] = [feed.read, place] if feed.places_apart else [prepare]
         self._threads = 0 if prefetch == 0 else max(1, workers)
         self._step = 0
         self._current = _NO_JOB
@@ -108,13 +108,15 @@ class LoaderIterator(grain.DatasetIterator):
         if step >= self._feed.plan.steps:
             self._rest()
             raise StopIteration
-        if not self._threads:
-            job = Job(step, step + 1)
-            job.finish(self._prepare(range(step, step + 1)))
-            return job
-        self._submit(step)
-        job = self._pending[0]
-        job.wait()
+        if self._threads and not exiting.is_set():
+            self._submit(step)
+            job = self._pending[0]
+            job.wait()
+            self._assert_not_closed()
+            if job.results is not None:
+                return job
+        job = Job(step, step + 1)
+        job.finish(self._prepare(range(step, step + 1)))
         return job
 
     def _submit(self, step: int) -> None:

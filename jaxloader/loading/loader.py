@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-import copy
 import dataclasses
 import functools
 from fractions import Fraction
 from typing import Any
 
 import grain
+import jax
 
 from jaxloader.arguments import INT32_MAX, flag, integer, position, seed_value
 from jaxloader.datasets.base import RowDataset
@@ -34,7 +34,7 @@ from jaxloader.sampling.schedule import Stages, as_stages
 MAX_WORKERS = 1024
 
 
-@dataclasses.dataclass(frozen=True, eq=False)
+@dataclasses.dataclass(frozen=True, eq=False, repr=False)
 class DataLoader:
     """Batches on the devices, each a pure function of the data, the seed and the step.
 
@@ -89,6 +89,8 @@ class DataLoader:
             check_dataset(self.data, "The dataset")
         elif self.epochs is not None:
             raise ValueError("A mixture is endless, so it takes no epochs=. Stop at a step of your choice.")
+        if isinstance(self.batch_size, dict):
+            raise TypeError(f"batch_size is a dict. For a schedule, pass stages({self.batch_size}).")
         if isinstance(self.data, Mixture) or isinstance(self.batch_size, Stages):
             self._need_our_sampler("A mixture or a schedule")
         self._check_shapes()
@@ -136,11 +138,8 @@ class DataLoader:
                 "A mixture has no epochs of its own: each source runs through its own. Count steps."
             )
         first = integer("epoch", epoch, 0, MAX_SIZE // len(self.data))
-        loader = copy.copy(self)
-        vars(loader).pop("_run", None)
-        vars(loader).update(epochs=1, _plan=dataclasses.replace(self._plan, first_epoch=first, epochs=1))
-        loader._check_shapes()
-        return loader
+        settings = {field.name: getattr(self, field.name) for field in dataclasses.fields(DataLoader)}
+        return _EpochLoader(**settings | {"epochs": 1, "_first_epoch": first})
 
     def to_grain(self) -> grain.MapDataset:
         """A Grain dataset whose element `s` is `host_batch(s)`. It pickles as the data does."""
@@ -198,13 +197,15 @@ class DataLoader:
             batch_size=as_stages(self.batch_size, lambda size: integer("batch_size", size, 1, INT32_MAX)),
             sampler=self.sampler or (shuffled_indices if self.shuffle else sequential_indices),
             seed=seed_value(self.seed),
+            first_epoch=getattr(self, "_first_epoch", 0),
             epochs=None if self.epochs is None else integer("epochs", self.epochs, 1, MAX_SIZE),
             drop_last=flag("drop_last", self.drop_last),
         )
 
     @functools.cached_property
     def _sharding(self) -> Any:
-        return layout.resolve(self.sharding)
+        sharding = layout.resolve(self.sharding)
+        return None if self.collate is list_collate else sharding
 
     @functools.cached_property
     def _fills(self) -> bool:
@@ -239,10 +240,11 @@ class DataLoader:
         return Placer(self._sharding, self.pin_memory)
 
     def _checked(self, step: Any) -> int:
-        step = integer("step", step)
-        if step >= self._plan.steps:
-            raise IndexError(f"step {step} is past the end: this loader has {self._plan.steps} steps")
-        return step
+        if isinstance(step, jax.core.Tracer):
+            raise TypeError(
+                "A loader reads on the host, so its step cannot be traced. Use loader.on_device()."
+            )
+        return self._plan.within(integer("step", step))
 
     def _need_our_sampler(self, what: str) -> None:
         if self._plan.order == "custom":
@@ -264,3 +266,10 @@ class DataLoader:
             )
         last = plan.rows_in(plan.steps - 1, self._fills)
         layout.check_divides(self._sharding, 0, last, "The short last batch of", "Pass drop_last=True.")
+
+
+@dataclasses.dataclass(frozen=True, eq=False, repr=False, kw_only=True)
+class _EpochLoader(DataLoader):
+    """A loader whose step 0 lies at the start of a later epoch."""
+
+    _first_epoch: int = 0

@@ -62,7 +62,7 @@ class Pipeline:
         return batch
 
     def _draw(self, length: int, step: int) -> Block:
-        plan, steps = self._plan, range(step, step + length)
+        plan, steps = self._plan, range(self._plan.within(step), step + length)
         size = plan.rows_in(step, self._fills)
         known, draw = self._drawn  # One read, since other threads replace the pair.
         if draw is None or step < known.start or steps.stop > known.stop:

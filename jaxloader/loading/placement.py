@@ -29,13 +29,14 @@ class Placer:
         self._sharding = sharding
         self._default_device = jax.config.jax_default_device  # type: ignore[attr-defined]
         self._x64 = jax.config.jax_enable_x64  # type: ignore[attr-defined]
-        self._pinned = pin_memory and can_pin(next(iter(self._target().addressable_devices)))
+        device = next(iter(self._target().addressable_devices))
+        self._platform, self._pinned = device.platform, pin_memory and can_pin(device)
         self._usual_shapes: dict[int, list[tuple[int, ...]]] = {}  # By the number of arrays.
         warm_allocator()
 
     def rows(self, block: Block, context_len: int) -> list[Any]:
         """A batch for each step of a block of narrow rows: they are sent as they are, and widened there."""
-        route = route_for(self._sharding, block.size, context_len)
+        route = route_for(self._sharding, self._platform, block.size, context_len)
         leaves, structure = jax.tree.flatten(block.content)
         groups = [
             jax.tree.unflatten(
@@ -113,8 +114,10 @@ class Placer:
 
     @contextlib.contextmanager
     def _settings(self) -> Iterator[None]:
-        """JAX's settings hold for one thread. The caller's mesh and transfer guard are not about our work."""
+        """JAX's settings hold for one thread. The caller's trace, mesh and transfer guard are not about our work."""
         with (
+            jax.core.eval_context(),
+            jax.disable_jit(False),
             jax.default_device(self._default_device),
             jax.enable_x64(self._x64),
             jax.transfer_guard_host_to_device("allow"),

@@ -34,8 +34,9 @@ class Job:
         self._running.release()
 
     def wait(self) -> None:
-        while self.results is None:
-            self._running.acquire(timeout=0.2)  # Wakes now and then, for interrupts that send no signal.
+        """Returns once there are results, or will be none."""
+        while self.results is None and not self.cancelled:
+            self._running.acquire(timeout=0.2)  # A signal handler may cancel the job, or interrupt us.
 
 
 class Failure:
@@ -55,6 +56,7 @@ class Pool:
         self._queues: list[queue.SimpleQueue] = [queue.SimpleQueue() for _ in stages]
         stopped: list[bool] = []
         self.stop = weakref.finalize(self, _stop, self._queues, stopped)
+        self.stop.atexit = False  # `_before_exit` does it.
         belts = list(zip(stages, self._queues, [*self._queues[1:], None], strict=True))
         self._threads = [
             threading.Thread(target=_work, args=(*belt, stopped), name="jaxloader", daemon=True)
@@ -110,7 +112,8 @@ def _join(threads: list[threading.Thread], timeout: float) -> None:
 
 _threads: weakref.WeakKeyDictionary[threading.Thread, Callable] = weakref.WeakKeyDictionary()
 _inside_jax: set[int] = set()
-_exiting = threading.Event()
+exiting = threading.Event()
+"""Set when the interpreter exits. From then on no thread prepares anything."""
 
 
 @contextlib.contextmanager
@@ -121,7 +124,7 @@ def using_jax() -> Iterator[None]:
         return
     _inside_jax.add(threading.get_ident())
     try:
-        if _exiting.is_set():
+        if exiting.is_set():
             raise SystemExit
         yield
     finally:
@@ -130,7 +133,7 @@ def using_jax() -> Iterator[None]:
 
 @atexit.register
 def _before_exit() -> None:
-    _exiting.set()
+    exiting.set()
     running = dict(_threads)
     for stop in running.values():
         stop()

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 from collections.abc import Mapping
 
 import jax
@@ -10,6 +11,7 @@ import numpy as np
 from jaxloader.batch import IGNORE_INDEX
 from jaxloader.datasets.base import RowDataset
 from jaxloader.datasets.rows import RowPairs, Rows, map_rows, spelled_out
+from jaxloader.datasets.tokens import JoinedWindows
 from jaxloader.errors import DataError
 from jaxloader.loading.blame import blame
 from jaxloader.loading.buffers import aligned_empty
@@ -27,6 +29,7 @@ class RowReader:
         self._segmented = any(side.segment_ids is not None for side in sides)
         # Labels of different dtypes spell the mask differently, and windows have none.
         self._spell_out = len({None if side.labels is None else side.labels.dtype.str for side in sides}) > 1
+        self._joined = JoinedWindows.of(self._sources) if len(sources) > 1 else None
         none = np.empty(0, np.int64)
         self._form = jax.tree.map(
             lambda *leaves: leaves[0].astype(_common_dtype(leaves)),
@@ -44,6 +47,9 @@ class RowReader:
         return jax.tree.map(lambda leaf: leaf.reshape(*draw.row.shape, leaf.shape[-1]), rows)
 
     def _read(self, draw: Draw) -> Rows | RowPairs:
+        if self._joined is not None:
+            with contextlib.suppress(DataError):  # The source itself says better where the fault lies.
+                return self._joined.rows(draw.source, draw.row)
         if len(self._sources) > 1:
             return self._read_mixed(draw)
         if not draw.source.size or draw.source[-1] != FILLER:

@@ -127,7 +127,7 @@ def _piece(recipe: _Recipe, tokens: jax.Array, ends: jax.Array | None, step: jax
     starts, width = own(indices, 0) * recipe.stride, recipe.context_len + 1
     rows = Rows(jax.vmap(lambda start: jax.lax.dynamic_slice_in_dim(tokens, start, width))(starts))
     if recipe.isolate:
-        columns = jnp.arange(width, dtype=jnp.int32)
+        columns = jnp.arange(width, dtype=jnp.int32)[None]
         if ends is None:
             is_last = rows.ids.astype(jnp.int32) == recipe.eos_id
         else:
@@ -137,11 +137,10 @@ def _piece(recipe: _Recipe, tokens: jax.Array, ends: jax.Array | None, step: jax
         positions = columns - jax.lax.cummax(jnp.where(is_first, columns, 0), axis=1)
         rows = rows._replace(segment_ids=jnp.cumsum(is_first, axis=1, dtype=jnp.int32), positions=positions)
     batch = jax.tree.map(lambda leaf: own(leaf, 1), widen(rows))
-    if recipe.end is None or recipe.end[0] > INT32_MAX:
-        return batch
-    last_step, last_rows = recipe.end
-    real = own((step < last_step) | ((step == last_step) & (jnp.arange(recipe.batch_size) < last_rows)), 0)[
-        :, None
-    ]
+    real = (step >= 0) & (indices >= 0) & (indices < recipe.n)  # Nothing can raise here, so it is masked.
+    if recipe.end is not None and recipe.end[0] <= INT32_MAX:
+        last_step, last_rows = recipe.end
+        real &= (step < last_step) | ((step == last_step) & (jnp.arange(recipe.batch_size) < last_rows))
+    real = own(real, 0)[:, None]
     zeroed = jax.tree.map(lambda leaf: jnp.where(real, leaf, 0), batch)
     return zeroed.replace(labels=jnp.where(real, batch.labels, IGNORE_INDEX))

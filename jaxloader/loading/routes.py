@@ -17,6 +17,9 @@ from jaxloader.loading.buffers import ALIGNMENT, aligned_empty
 GROUP_STEPS = 8
 """Steps in one transfer. XLA compiles a kernel for each step of a group, and reuses them for other groups."""
 
+# Spreading so simple a kernel over threads costs more than it gains, and takes the cores from the gather.
+_CPU_OPTIONS = {"xla_disable_hlo_passes": "cpu-parallel-task-assigner"}
+
 
 class Route(NamedTuple):
     """How the rows of one batch shape reach their devices."""
@@ -38,9 +41,11 @@ def _widen_steps(groups: list[Any]) -> list[Any]:
 
 
 @functools.lru_cache(maxsize=256)
-def route_for(sharding: Any, size: int, context_len: int) -> Route:
+def route_for(sharding: Any, platform: str, size: int, context_len: int) -> Route:
+    """The route of batches of [size, context_len]."""
+    jit = functools.partial(jax.jit, compiler_options=_CPU_OPTIONS if platform == "cpu" else None)
     if sharding is None or len(sharding.device_set) == 1:
-        program = jax.jit(_widen_steps) if sharding is None else jax.jit(_widen_steps, out_shardings=sharding)
+        program = jit(_widen_steps) if sharding is None else jit(_widen_steps, out_shardings=sharding)
         return Route(
             [(slice(None), 0, context_len)], sharding and layout.for_rank(sharding, 0), program, None
         )
@@ -67,7 +72,7 @@ def route_for(sharding: Any, size: int, context_len: int) -> Route:
     each = jax.shard_map(
         _widen_steps, mesh=output.mesh, in_specs=staging.spec, out_specs=output.spec, check_vma=False
     )
-    program = jax.jit(each, out_shardings=output)
+    program = jit(each, out_shardings=output)
     return Route(pieces, staging, program, None if output is sharding else to_global)
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -61,26 +62,24 @@ class SampleReader:
         return samples
 
     def _fetch_from(self, data: Any, step: int, draw: Draw) -> list[Any]:
-        indices = draw.row.tolist()
-        # The batched reads of PyTorch and Hugging Face, and of Grain.
-        read_many = getattr(data, "__getitems__", None) or getattr(data, "_getitems", None)
-        if read_many is None:
-            return self._fetch_each(data, step, draw)
+        name = _batched_read(type(data))  # type: ignore[arg-type]
+        samples = self._fetch_many(data, name, step, draw) if name else self._fetch_each(data, step, draw)
+        if isinstance(data, grain.MapDataset) and (gaps := [i for i, s in enumerate(samples) if s is None]):
+            gap = DataError(
+                "The Grain dataset has no element at this index, as after .filter(). A batch needs every "
+                "row: filter the source before making a MapDataset of it."
+            )
+            raise blame(gap, step, self._plan.names, _part(draw, gaps[:1]))
+        return samples
+
+    def _fetch_many(self, data: Any, method: str, step: int, draw: Draw) -> list[Any]:
         try:
-            samples = list(read_many(indices))
-            if len(samples) != len(indices):
-                raise DataError(
-                    f"The dataset's batched read gave {len(samples)} samples for {len(indices)} indices"
-                )
+            samples = list(getattr(data, method)(draw.row.tolist()))
+            if len(samples) != len(draw.row):
+                raise DataError(f"{method} gave {len(samples)} samples for {len(draw.row)} indices")
         except Exception as error:
             self._fetch_each(data, step, draw)  # Raises, and names the index, if one sample is to blame.
             raise blame(error, step, self._plan.names, draw)  # noqa: B904
-        if isinstance(data, grain.MapDataset) and (gaps := [i for i, s in enumerate(samples) if s is None]):
-            gap = DataError(
-                "The Grain dataset has no element at this index, as after .filter(). A batch needs every row: "
-                "filter the source before making a MapDataset of it."
-            )
-            raise blame(gap, step, self._plan.names, _part(draw, gaps[:1]))
         return samples
 
     def _fetch_each(self, data: Any, step: int, draw: Draw) -> list[Any]:
@@ -111,6 +110,18 @@ def all_built_in(sources: Mapping[str, Any]) -> bool:
         isinstance(data, RowDataset) and type(data).__getitem__ is RowDataset.__getitem__
         for data in sources.values()
     )
+
+
+@functools.lru_cache(maxsize=64)
+def _batched_read(kind: type) -> str | None:
+    """The name of a class's batched read, unless it is inherited from above the class's own `__getitem__`."""
+    for base in kind.__mro__:
+        for name in ("__getitems__", "_getitems"):  # PyTorch's and Hugging Face's; Grain's.
+            if vars(base).get(name):
+                return name
+        if "__getitem__" in vars(base):
+            break
+    return None
 
 
 def _part(draw: Draw, slots: Any) -> Draw:

@@ -58,7 +58,11 @@ def saved_state(run: Run, step: int) -> dict[str, Any]:
 def restored_step(run: Run, state: Any) -> int:
     """The step in `state`, once it is sure that `run` would have given the same steps before it."""
     saved, step = _parse(state)
-    differences = list(_differences(saved, run, step, state)) if step else []
+    differences = (
+        list(_differences(saved, run, step, state))
+        if step or saved.plan.first_epoch != run.plan.first_epoch
+        else []
+    )
     if differences:
         raise StateError(
             f"This loader would not have given the {step:,} steps before the saved state:\n"

@@ -77,6 +77,12 @@ class Plan:
         whole, rest = self.step_at(self._room if self.rows is None else min(self.rows, self._room))
         return whole + (self.rows is not None and rest > 0 and not self.drop_last)
 
+    def within(self, step: int) -> int:
+        """`step`, which must not lie past the end."""
+        if step >= self.steps:
+            raise IndexError(f"step {step} is past the end: this loader has {self.steps} steps")
+        return step
+
     def position(self, step: int) -> int:
         """How many rows the steps before `step` hold, if all are full."""
         start, position, size = self._cuts[bisect_right(self._cuts, step, key=lambda cut: cut[0]) - 1]

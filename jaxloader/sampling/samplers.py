@@ -78,7 +78,7 @@ def sample(order: str, n: Any, batch_size: Any, seed: Any, step: Any, skip: int 
         )
     if traced_seed:
         if seed.ndim:
-            raise TypeError(f"seed must be one integer, not an array of shape {seed.shape}: use jax.vmap")
+            raise TypeError(f"seed must be one integer, not an array of shape {seed.shape} or a PRNG key")
         seed = _checked("seed", seed, 2**32 - 1).astype(np.uint32)
     else:
         seed = seed_value(seed)

@@ -233,3 +233,9 @@ assert len(corpus.document_ends[:]) == 300
 assert not {{"jax", "grain", "fsspec"}} & set(sys.modules)
 """
     subprocess.run([sys.executable, "-c", program], check=True)
+
+
+def test_token_files_that_are_named_like_paperwork_are_read(tmp_path):
+    for name in ("code", "license", "readme"):
+        np.save(tmp_path / f"{name}.npy", np.arange(100))
+    assert len(load_tokens(tmp_path)) == len(load_tokens(tmp_path / "*.npy")) == 300

@@ -419,3 +419,13 @@ def test_a_header_that_claims_an_absurd_size_is_refused_without_allocating(tmp_p
         assert tracemalloc.get_traced_memory()[1] < 5e6
     finally:
         tracemalloc.stop()
+
+
+@pytest.mark.parametrize(
+    ("stored", "given"),
+    [("uint16", "uint32"), ("uint16", "int64"), ("uint64", "uint32"), ("uint32", "int64")],
+)
+def test_a_dtype_of_another_width_than_the_files_warns(tmp_path, stored, given):
+    np.random.default_rng(0).integers(0, 32_000, 4000).astype(stored).tofile(tmp_path / "a.bin")
+    with pytest.warns(UserWarning, match=f"as if it held {stored}"):
+        load_tokens(tmp_path / "a.bin", given)

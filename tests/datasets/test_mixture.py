@@ -149,3 +149,22 @@ def test_pairs_mix_only_with_pairs():
 def test_stages_begin_at_step_zero(values, message):
     with pytest.raises(ValueError, match=message):
         jl.stages(values)
+
+
+@pytest.mark.parametrize("isolate", [False, True])
+def test_parts_of_corpora_with_their_own_strides_and_dtypes_give_their_own_rows(tmp_path, isolate):
+    np.save(tmp_path / "a.npy", np.arange(100, dtype=np.uint16) % 23)
+    parts = [*jl.split(jl.load_tokens(tmp_path / "a.npy"), 0.6), np.arange(70_000, 70_030)]
+    sources = {
+        str(n): jl.TokenDataset(part, 4, n + 1, isolate_documents=isolate, eos_id=0)
+        for n, part in enumerate(parts)
+    }
+    loader = jl.DataLoader(jl.mix(sources, dict.fromkeys(sources, 1)), 200, shuffle=True)
+    rows = [sources[origin.source][origin.index] for origin in loader.explain(0)]
+    assert_same(loader.batch(0), jl.stack_collate(rows))
+
+
+def test_a_bad_id_in_a_mixture_is_placed_within_its_own_source():
+    mixture = jl.mix({"a": numbered(9), "b": jl.TokenDataset([1, 1, -5, 1, 1], 4)}, {"a": 1, "b": 1})
+    with pytest.raises(jl.DataError, match=r"(?s)Id -5 at token 2 .*index 0 of source 'b'"):
+        jl.DataLoader(mixture, 2).batch(0)

@@ -232,6 +232,8 @@ def test_closing_or_running_out_ends_the_threads(new_threads):
 
 def test_live_iterators_neither_hold_up_exit_nor_crash_it():
     program = """
+import atexit
+atexit.register(lambda: print([len(next(compiling).inputs) for _ in range(300)][-1]))
 import threading, numpy as np, jaxloader as jl
 
 class Stuck(list):
@@ -244,10 +246,26 @@ compiling = iter(jl.DataLoader(jl.TokenDataset(np.arange(9999), 64), 8))
 next(compiling)
 """
     done = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True, timeout=120)
-    assert done.returncode == 0 and "Exception" not in done.stderr, done.stderr
+    assert done.returncode == 0 and done.stdout == "8\n" and "Exception" not in done.stderr, done.stderr
 
 
 def test_without_workers_one_thread_reads_each_sample_once_in_order():
     calls = []
     list(jl.DataLoader(Calls(lambda index: calls.append((index, threading.get_ident())), 200), 1, epochs=1))
     assert calls == [(index, calls[0][1]) for index in range(200)]
+
+
+def test_closing_from_a_signal_handler_ends_the_wait():
+    release = threading.Event()
+    batches = iter(
+        jl.DataLoader(
+            Calls(lambda _: (os.kill(os.getpid(), signal.SIGUSR1), release.wait(60)), 1), 1, epochs=1
+        )
+    )
+    previous = signal.signal(signal.SIGUSR1, lambda *_: batches.close())
+    try:
+        with pytest.raises(ValueError, match="closed"):
+            next(batches)
+    finally:
+        release.set()
+        signal.signal(signal.SIGUSR1, previous)

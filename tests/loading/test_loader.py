@@ -252,7 +252,7 @@ def test_find_refuses_what_is_never_drawn():
         ({"data": {"train": [1], "test": [2]}}, TypeError, "one of its datasets"),
         ({"data": grain.MapDataset.range(3).repeat()}, ValueError, "repeats for ever"),
         ({"batch_size": 0}, ValueError, "batch_size must be"),
-        ({"batch_size": {0: 4}}, TypeError, "batch_size must be an integer"),
+        ({"batch_size": {0: 4}}, TypeError, r"pass stages\("),
         ({"batch_size": jl.stages({0: 4, 9: 0})}, ValueError, "batch_size must be"),
         ({"seed": -1}, ValueError, "seed must be"),
         ({"epochs": 0}, ValueError, "epochs must be"),
@@ -267,3 +267,44 @@ def test_find_refuses_what_is_never_drawn():
 def test_bad_arguments_fail_when_the_loader_is_built(options, error, message):
     with pytest.raises(error, match=message):
         jl.DataLoader(**{"data": numbered(10), "batch_size": 2} | options)
+
+
+def test_a_batched_read_never_bypasses_the_datasets_own_indexing():
+    class Base(list):
+        def __getitems__(self, indices):
+            return [list.__getitem__(self, index) for index in indices]
+
+    class Subclass(Base):
+        def __getitem__(self, index):
+            return index + 90
+
+    class Wrapper:
+        __len__, __getitem__ = lambda self: 9, Subclass.__getitem__
+
+        def __getattr__(self, name):
+            return getattr(Base(range(9)), name)
+
+    for data in (Subclass(range(9)), Wrapper()):
+        assert jl.DataLoader(data, 2).batch(0).tolist() == [90, 91]
+
+
+def test_a_changed_copy_of_an_epoch_is_still_that_epoch():
+    epoch = jl.DataLoader(numbered(50), 5, shuffle=True).epoch(3)
+    assert_same(dataclasses.replace(epoch, prefetch=0).batch(1), epoch.batch(1))
+
+
+def test_the_settings_of_a_dataset_cannot_change_under_its_loader():
+    for data, name in [
+        (numbered(9), "stride"),
+        (jl.ExampleDataset([{"input_ids": [1, 2]}], 4), "context_len"),
+    ]:
+        with pytest.raises(AttributeError, match=f"{name}.*new"):
+            setattr(data, name, 2)
+
+
+def test_a_traced_step_or_one_past_the_stream_is_explained():
+    loader = jl.DataLoader(numbered(9), 8)
+    with pytest.raises(TypeError, match="on_device"):
+        jax.jit(loader.batch)(0)
+    with pytest.raises(IndexError, match="past the end"):
+        loader.to_grain()[2**62]

@@ -114,10 +114,14 @@ def test_the_callers_settings_act_the_same_with_and_without_threads(data, prefet
     device = jax.devices("cpu")[4]
     with jax.default_device(device):
         assert first().devices() == {device}
-    with jax.set_mesh(LAYOUTS["mesh"]), jax.transfer_guard("disallow"):
+    with jax.set_mesh(LAYOUTS["mesh"]), jax.transfer_guard("disallow"), jax.disable_jit():
         assert not first().committed
         assert first(sharding=device).devices() == {device}
         assert len(first(sharding=LAYOUTS["mesh with a short axis"]).devices()) == 4
+
+
+def test_a_batch_may_be_fetched_while_a_model_is_traced():
+    assert jax.eval_shape(lambda: jl.DataLoader(ISOLATED, 2).batch(0).inputs * 2).shape == (2, 8)
 
 
 def test_prefetching_does_not_disturb_a_training_steps_collectives():
@@ -165,8 +169,13 @@ def test_an_epochs_short_batch_is_checked_too():
 
 
 def test_batches_that_are_kept_or_donated_stay_whole_while_memory_is_reused():
-    data, negate = np.arange(400 * 1024, dtype=np.int32).reshape(400, 1024), jax.jit(jnp.negative, donate_argnums=0)
-    kept = [negate(batch) if step % 2 else batch for step, batch in enumerate(jl.DataLoader(data, 2, epochs=1))]
+    data, negate = (
+        np.arange(400 * 1024, dtype=np.int32).reshape(400, 1024),
+        jax.jit(jnp.negative, donate_argnums=0),
+    )
+    kept = [
+        negate(batch) if step % 2 else batch for step, batch in enumerate(jl.DataLoader(data, 2, epochs=1))
+    ]
     assert (np.abs(np.concatenate(kept)).ravel() == np.arange(400 * 1024)).all() and data.min() == 0
 
 

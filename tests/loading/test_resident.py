@@ -64,3 +64,8 @@ def test_what_cannot_be_compiled_is_refused(tmp_path):
     np.lib.format.open_memmap(tmp_path / "sparse.npy", "w+", np.uint16, (2**31,))
     with pytest.raises(ValueError, match="2,147,483,648"):
         jl.DataLoader(jl.TokenDataset(jl.load_tokens(tmp_path / "sparse.npy"), 4), 2).on_device()
+
+
+def test_rows_whose_index_or_step_is_out_of_range_are_masked():
+    resident = jl.DataLoader(numbered(9), 3, sampler=lambda *_: np.array([-1, 8, 9])).on_device()
+    assert scanned(resident, jnp.array([0, -1])).row_mask.tolist() == [[False, True, False], [False] * 3]

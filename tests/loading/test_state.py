@@ -203,3 +203,8 @@ def test_damage_anywhere_raises_nothing_but_state_error(data):
         assert batches.step == 0
     else:
         assert batches.step == root[0]["step"]
+
+
+def test_state_from_the_start_of_an_epoch_belongs_to_that_epoch():
+    with pytest.raises(jl.StateError, match=r"epoch\(3\)"):
+        iter(make().epoch(0)).set_state(state_at(make().epoch(3), 0))

@@ -22,7 +22,7 @@ def run(report: Report, scratch: Path) -> None:
             "jaxloader": shuffled(data, batch_size, sharding=sharding),
             "NumPy loop": numpy_loop(path, batch_size, context_len, sharding=sharding),
         }
-        rates = race(contenders, batch_size * context_len)
+        rates = race(contenders, batch_size * context_len, [path])
         name = f"8 {devices[0].platform} devices, {batch_size}x{context_len}"
         for contender, rate in rates.items():
             report.figure(f"{name}: {contender}", rate, "M tokens/s")

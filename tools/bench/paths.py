@@ -27,7 +27,6 @@ def _cut(path: Path, count: int) -> list[Path]:
     for part, ids in zip(paths, np.array_split(np.memmap(path, np.uint16, "r"), count), strict=True):
         if not part.exists() or part.stat().st_size != ids.nbytes:
             ids.tofile(part)
-        part.read_bytes()
     return paths
 
 
@@ -82,7 +81,7 @@ def run(report: Report, scratch: Path) -> None:
     contenders = {name: shuffled(data, BATCH_SIZE) for name, data in datasets.items()}
     contenders["on_device"] = _scanned(jl.DataLoader(plain, BATCH_SIZE, shuffle=True))
     contenders["NumPy loop"] = numpy_loop(path, BATCH_SIZE, CONTEXT_LEN)
-    rates = race(contenders, BATCH_SIZE * CONTEXT_LEN)
+    rates = race(contenders, BATCH_SIZE * CONTEXT_LEN, [path, *scratch.glob("part-*.bin")])
     for name, rate in rates.items():
         report.figure(name, rate, "M tokens/s")
     for name in list(rates)[1:-1]:

@@ -55,7 +55,7 @@ def run(report: Report, scratch: Path) -> None:
         else:
             report.skip("PyTorch and nanoGPT", "torch is not installed")
         limits = _limits(path, *shape)
-        rates = race(contenders | limits, batch_size * context_len)
+        rates = race(contenders | limits, batch_size * context_len, [path])
         name = f"{batch_size}x{context_len}"
         for contender, rate in rates.items():
             report.figure(f"{name}: {contender}", rate, "M tokens/s")

@@ -1,6 +1,6 @@
 """The token file that the sections share, and the peer that they all measure against."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
-from bench.harness import delivery_rate, medians
+from bench.harness import delivery_rate, medians, seconds
 
 TOKENS = 300_000_000
 EOS_ID = 50_256
@@ -24,10 +24,14 @@ def token_file(scratch: Path) -> Path:
         ids[rng.integers(0, TOKENS, TOKENS // 1000)] = EOS_ID
         ids.tofile(draft := path.with_suffix(".draft"))
         draft.rename(path)
-    with path.open("rb") as file:
-        while file.read(2**20):
-            pass
+    warm(path)
     return path
+
+
+def warm(*paths: Path) -> None:
+    """Brings files into the page cache, from which some virtual machines drop idle pages within seconds."""
+    for path in paths:
+        np.memmap(path, np.uint8, "r")[::4096].sum()
 
 
 def numpy_loop(
@@ -54,12 +58,15 @@ def shuffled(data: Any, batch_size: int, **options: Any) -> Iterator[Any]:
     return iter(jl.DataLoader(data, batch_size, shuffle=True, **options))
 
 
-def race(contenders: Mapping[str, Iterator[Any]], tokens_per_step: int, rounds: int = 7) -> dict[str, float]:
+def race(
+    contenders: Mapping[str, Iterator[Any]], tokens_per_step: int, files: Sequence[Path], rounds: int = 7
+) -> dict[str, float]:
     """Each contender's median rate in million tokens a second, once all have compiled what they need."""
     for batches in contenders.values():
         for _ in range(3):
             next(batches)
-    return medians(
-        {name: partial(delivery_rate, batches, tokens_per_step, 0.3) for name, batches in contenders.items()},
-        rounds,
-    )
+    turns = {
+        name: partial(delivery_rate, batches, tokens_per_step, 0.3) for name, batches in contenders.items()
+    }
+    rates = medians({"": lambda: seconds(lambda: warm(*files)), **turns}, rounds)
+    return {name: rates[name] for name in contenders}

@@ -1,7 +1,6 @@
 """Ids with no header, as nanoGPT and OLMo write them. Their width must be given, or be plain to see."""
 
 import struct
-import warnings
 
 import numpy as np
 
@@ -11,6 +10,7 @@ from jaxloader.corpus.formats.candidate import COPY_AGAIN, Candidate
 from jaxloader.corpus.formats.foreign import foreign_kind
 from jaxloader.corpus.shards import Extent, Shard
 from jaxloader.errors import DataError
+from jaxloader.terminal import warn
 
 UINT16, UINT32 = np.dtype("<u2"), np.dtype("<u4")
 
@@ -34,10 +34,8 @@ def open_shard(candidate: Candidate) -> Shard:
     if dtype is None:
         _refuse_remnants(file, head)
         dtype = _width(file, head)
-    elif dtype.itemsize == 2 and dtype.isnative and len(head) >= 256 and _verdict(head) is UINT32:
-        warnings.warn(
-            f"{file.name} is read as {dtype}, but every second id is tiny, as if it held uint32", stacklevel=2
-        )
+    elif dtype.isnative and len(head) >= 256 and (seen := _seen_width(head)) and seen != dtype.itemsize > 1:
+        warn(f"{file.name} is read as {dtype}, but its bytes look as if it held uint{8 * seen}. Check dtype=")
     if file.size % dtype.itemsize:
         raise DataError(
             f"{file.name} has {file.size:,} bytes, which is not a whole number of {dtype.name} ids of "
@@ -72,7 +70,7 @@ def _width(file: File, head: bytes) -> np.dtype:
         if (dtype := _verdict(sample)) is not None:
             break
     words = np.frombuffer(sample, "<u4", len(sample) // 4)
-    if dtype is UINT32 and not words[1::2].any():
+    if _seen_width(sample) == 8:
         raise DataError(
             f"{file.name} has no header, and every second uint32 in it is 0, as if its ids took 8 bytes. "
             "Pass dtype='int64', or the type that they have"
@@ -89,6 +87,17 @@ def _width(file: File, head: bytes) -> np.dtype:
     if not (high >= _TINY).any():
         error.plausible += (UINT32,)
     raise error
+
+
+def _seen_width(sample: bytes) -> int | None:
+    """The bytes that an id seems to take."""
+    if (dtype := _verdict(sample)) is None:
+        return None
+    return (
+        8
+        if dtype is UINT32 and not np.frombuffer(sample, "<u4", len(sample) // 4)[1::2].any()
+        else dtype.itemsize
+    )
 
 
 def _sample(file: File, places: int) -> bytes:

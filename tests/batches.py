@@ -30,7 +30,7 @@ def layouts():
     return {
         "none": None,
         "device": devices[3],
-        "single": jax.sharding.SingleDeviceSharding(devices[5]),
+        "single": jax.sharding.make_single_device_sharding(devices[5]),
         "mesh": jax.make_mesh((8,), ("data",), devices=list(devices)),
         "mesh with a short axis": Mesh(devices[:4].reshape(1, 4), ("model", "data")),
         "mesh of one": Mesh(devices[6:7], ("data",)),

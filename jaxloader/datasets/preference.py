@@ -8,6 +8,7 @@ from jaxloader.datasets.building import Peeked
 from jaxloader.datasets.instruction import PaddedDataset
 from jaxloader.datasets.recipes import LONE_RECORD, AlpacaRecipe, ChatRecipe, Recipe
 from jaxloader.errors import DataError
+from jaxloader.terminal import warn
 from jaxloader.text.alpaca import TEMPLATES, prompt_fields
 from jaxloader.text.messages import (
     MESSAGE_FIELDS,
@@ -127,7 +128,14 @@ class _ChatPairs(ChatRecipe):
 
 def _unrepeated(prompt: list[Message], side: list[Message]) -> list[Message]:
     """What must go before a side that does not begin with an answer, and so may repeat the prompt."""
-    if [message["role"] for message in prompt] == ["user"] or side[:1] == prompt[:1]:
+    if [message["role"] for message in prompt] == ["user"]:
+        if not any(str(prompt[0]["content"]).strip() in str(message.get("content")) for message in side):
+            warn(
+                "Some records' sides are whole conversations in which their 'prompt' does not appear, so it is "
+                "left out. If it belongs before them, make it their first message."
+            )
+        return []
+    if side[:1] == prompt[:1]:
         return []
     if side[0]["role"] == "system" and side[1:2] == prompt[:1]:
         return []

@@ -8,19 +8,22 @@ from typing import Any
 
 import jax
 import numpy as np
-from jax.sharding import Mesh, NamedSharding, PartitionSpec, Sharding, SingleDeviceSharding
+from jax.sharding import Mesh, NamedSharding, PartitionSpec, Sharding, make_single_device_sharding
 
 
 def resolve(sharding: Any) -> Sharding | None:
-    """The user's argument as a `NamedSharding`, a `SingleDeviceSharding` or None."""
+    """The user's argument as a `NamedSharding`, a sharding of one device, or None."""
     if isinstance(sharding, jax.Device):
-        sharding = SingleDeviceSharding(sharding)
+        sharding = make_single_device_sharding(sharding)
     elif isinstance(sharding, Mesh):
         sharding = _rows_over(sharding)
     if sharding is None:
         return None
-    is_concrete = isinstance(sharding, NamedSharding) and isinstance(sharding.mesh, Mesh)
-    if not (is_concrete or isinstance(sharding, SingleDeviceSharding)):
+    if isinstance(sharding, NamedSharding):
+        usable = isinstance(sharding.mesh, Mesh)
+    else:
+        usable = isinstance(sharding, Sharding) and sharding.num_devices == 1
+    if not usable:
         raise TypeError(
             "sharding must be a Mesh, a NamedSharding(mesh, spec) on real devices, a Device or None, "
             f"not {sharding!r:.100}"

@@ -13,7 +13,7 @@ from typing import Any
 
 import jax
 import numpy as np
-from jax.sharding import NamedSharding, Sharding, SingleDeviceSharding
+from jax.sharding import NamedSharding, Sharding, make_single_device_sharding
 
 from jaxloader.loading import layout
 from jaxloader.loading.buffers import warm_allocator
@@ -98,9 +98,11 @@ class Placer:
             return jax.make_array_from_callback(shape, sharding, piece)
         shards = []
         for device, index in sharding.addressable_devices_indices_map(shape).items():
-            pinned = jax.device_put(piece(index), SingleDeviceSharding(device, memory_kind="pinned_host"))
+            pinned = jax.device_put(
+                piece(index), make_single_device_sharding(device, memory_kind="pinned_host")
+            )
             shards.append(
-                jax.device_put(pinned, SingleDeviceSharding(device, memory_kind=sharding.memory_kind))
+                jax.device_put(pinned, make_single_device_sharding(device, memory_kind=sharding.memory_kind))
             )
         return jax.make_array_from_single_device_arrays(shape, sharding, shards)
 
@@ -108,7 +110,7 @@ class Placer:
         if self._sharding is not None:
             return self._sharding
         device = self._default_device
-        return SingleDeviceSharding(
+        return make_single_device_sharding(
             device if isinstance(device, jax.Device) else jax.local_devices(backend=device)[0]
         )
 

@@ -122,3 +122,9 @@ def test_sides_that_repeat_part_of_the_prompt_hold_it_once_and_learn_none_of_it(
     for row, answer in zip(pair, ("so yes", "so no"), strict=True):
         assert BYTES.decode(row.inputs).startswith(text + answer)
         assert learned_texts(row, BYTES) == [answer + END]
+
+
+def test_a_prompt_that_whole_conversations_do_not_hold_is_not_left_out_in_silence():
+    record = {"prompt": "elsewhere", "chosen": [user("a"), YES], "rejected": [user("a"), NO]}
+    with pytest.warns(UserWarning, match="'prompt' does not appear"):
+        jl.PreferenceDataset([record], BYTES, 80, template=PLAIN_CHAT)

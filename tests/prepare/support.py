@@ -80,6 +80,8 @@ def python(code, *args, **settings):
     """Starts a Python process that can import the package and these tests."""
     environment = {**os.environ, "PYTHONPATH": str(Path(__file__).parents[2]), **settings.pop("env", {})}
     settings = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True, **settings}
+    # A test run that was started in the background ignores Ctrl-C, and would pass that on.
+    code = f"import signal; signal.signal(signal.SIGINT, signal.default_int_handler)\n{code}"
     return subprocess.Popen([sys.executable, "-c", code, *map(str, args)], env=environment, **settings)
 
 

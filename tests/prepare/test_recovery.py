@@ -84,7 +84,7 @@ def test_after_sigkill_nothing_opens_and_the_same_call_goes_on(stalled, source, 
 
 def test_ctrl_c_ends_the_command_without_a_traceback_and_keeps_its_shards(stalled, source, out):
     stalled.send_signal(signal.SIGINT)
-    _, errors = stalled.communicate()
+    _, errors = stalled.communicate(timeout=60)
     assert stalled.returncode == 130
     assert "Finished shards are kept" in errors and "Traceback" not in errors
     assert run(source, out).reused == 5

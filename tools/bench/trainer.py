@@ -41,7 +41,7 @@ def _memory(report: Report, path: Path) -> None:
     if not Path("/proc/self/status").exists():
         return report.skip("memory after a million steps", "needs Linux")
     batches = _ours(path, 32, 256)
-    for count, name in ((10_000, "10,000"), (990_000, "a million")):
+    for count, name in ((10_000, "10,000"), (490_000, "500,000"), (500_000, "a million")):
         for _ in itertools.islice(batches, count):
             pass
         report.figure(f"32x256: own memory after {name} steps", _own_megabytes(), "MB")
@@ -49,7 +49,7 @@ def _memory(report: Report, path: Path) -> None:
 
 def run(report: Report, scratch: Path) -> None:
     path = token_file(scratch)
-    jl.DataLoader  # noqa: B018 - Imports are not timed.
+    jl.DataLoader, jl.load_tokens  # noqa: B018 - Imports are not timed.
     jax.block_until_ready(jax.device_put(0))
     makers: dict[str, Callable[..., Iterator[Any]]] = {"jaxloader": _ours}
     contenders = {}

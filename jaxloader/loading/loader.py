@@ -139,7 +139,8 @@ class DataLoader:
             )
         first = integer("epoch", epoch, 0, MAX_SIZE // len(self.data))
         settings = {field.name: getattr(self, field.name) for field in dataclasses.fields(DataLoader)}
-        return _EpochLoader(**settings | {"epochs": 1, "_first_epoch": first})
+        settings["epochs"] = 1
+        return _EpochLoader(**settings, _first_epoch=first)
 
     def to_grain(self) -> grain.MapDataset:
         """A Grain dataset whose element `s` is `host_batch(s)`. It pickles as the data does."""

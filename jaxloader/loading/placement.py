@@ -29,7 +29,7 @@ class Placer:
         self._sharding = sharding
         self._default_device = jax.config.jax_default_device  # type: ignore[attr-defined]
         self._x64 = jax.config.jax_enable_x64  # type: ignore[attr-defined]
-        device = next(iter(self._target().addressable_devices))
+        device: Any = next(iter(self._target().addressable_devices))
         self._platform, self._pinned = device.platform, pin_memory and can_pin(device)
         self._usual_shapes: dict[int, list[tuple[int, ...]]] = {}  # By the number of arrays.
         warm_allocator()

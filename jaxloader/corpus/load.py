@@ -3,7 +3,6 @@
 import glob
 import os
 import re
-import warnings
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from itertools import takewhile
@@ -22,6 +21,7 @@ from jaxloader.corpus.paths import is_glob, is_url, natural_key
 from jaxloader.corpus.shards import Shard
 from jaxloader.corpus.storage import Storage
 from jaxloader.errors import DataError
+from jaxloader.terminal import warn
 
 FORMATS = (npy, llmc, gob, megatron, datatrove)
 """Asked in turn: those with a header, then those with side files. What none of them takes may be raw."""
@@ -77,7 +77,7 @@ def load_tokens(
     shards = _open_all(sources, stated, remote)
     _check(shards, stated)
     for warning in _warnings(finder.passed_over, groups, shards):
-        warnings.warn(warning, stacklevel=2)
+        warn(warning)
     return Corpus(shards)
 
 

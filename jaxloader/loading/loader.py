@@ -32,6 +32,8 @@ from jaxloader.sampling.samplers import MAX_SIZE, Sampler, sequential_indices, s
 from jaxloader.sampling.schedule import Stages, as_stages
 
 MAX_WORKERS = 1024
+_STACKING = (None, stack_collate, default_collate)
+"""The collators that only stack rows, and so can work on any part of a batch."""
 
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
@@ -215,13 +217,13 @@ class DataLoader:
 
     @functools.cached_property
     def _reader(self) -> Reader:
-        if self._fills and self.transform is None and self.collate in (None, stack_collate, default_collate):
+        if self._fills and self.transform is None and self.collate in _STACKING:
             return RowReader(self._sources)
         return SampleReader(self._plan, self._sources, self.transform, self.collate or stack_collate)
 
     @functools.cached_property
     def _feed(self) -> Feed:
-        scope: Scope = "held" if self.collate in (None, stack_collate, default_collate) else "whole"
+        scope: Scope = "held" if self.collate in _STACKING else "whole"
         scope = "host" if self.collate is list_collate else scope
         return Feed(self._plan, self._reader, self._fills, self._sharding, scope)
 

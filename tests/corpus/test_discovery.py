@@ -239,3 +239,11 @@ def test_token_files_that_are_named_like_paperwork_are_read(tmp_path):
     for name in ("code", "license", "readme"):
         np.save(tmp_path / f"{name}.npy", np.arange(100))
     assert len(load_tokens(tmp_path)) == len(load_tokens(tmp_path / "*.npy")) == 300
+
+
+def test_a_warning_shows_a_files_name_as_text_and_points_at_the_caller(tmp_path):
+    np.save(tmp_path / "a.npy", np.arange(100))
+    (tmp_path / "\x1b[2J.txt").write_text("stray")
+    with pytest.warns(UserWarning, match=r"2J\.txt") as caught:
+        load_tokens(tmp_path)
+    assert "\x1b" not in str(caught[0].message) and caught[0].filename == __file__

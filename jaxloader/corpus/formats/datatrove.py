@@ -1,7 +1,6 @@
 """datatrove: raw ids in NAME.ds, document ends in NAME.ds.index, and the ids' width in NAME.ds.metadata."""
 
 import re
-import warnings
 
 import numpy as np
 
@@ -11,6 +10,7 @@ from jaxloader.corpus.formats.foreign import LFS, LFS_POINTER
 from jaxloader.corpus.index import disordered
 from jaxloader.corpus.shards import Extent, Index, Shard
 from jaxloader.errors import DataError
+from jaxloader.terminal import warn
 
 SIDE_SUFFIXES = (".index", ".metadata", ".loss")
 
@@ -26,7 +26,7 @@ def open_shard(candidate: Candidate) -> Shard | None:
         ends, count = _ends(storage.open(f"{path}.index"))
         index, source = Index(ends), f"its index {ends.file.name}"
     elif width is not None:
-        warnings.warn(f"{path}.index is missing, so {file.name} has no document ends", stacklevel=2)
+        warn(f"{path}.index is missing, so {file.name} has no document ends")
         index, source = None, f"{path}.metadata"
         count = -(-file.size // width) if count is None else count
     else:

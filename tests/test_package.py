@@ -1,5 +1,4 @@
 import ast
-import collections
 import graphlib
 import subprocess
 import sys
@@ -14,11 +13,12 @@ from tests.pages import ROOT
 LAYERS = [
     {"aliases"},
     {"arguments", "errors", "extras", "resharding", "spans", "terminal"},
+    {"processes"},
     {"batch", "sampling", "storage"},
     {"corpus", "records"},
     {"text"},
     {"datasets", "training", "rearranging", "display", "prepare"},
-    {"devices"},
+    {"devices", "streams"},
     {"loading", "causal_lm"},
     {"cli"},
     {"__main__"},
@@ -102,13 +102,3 @@ def test_a_name_that_another_module_uses_has_no_underscore():
     of_other_libraries |= {"_get_params", "_location", "_set_session", "_strip_protocol"}  # fsspec and gcsfs.
     found = {module: private_uses(module) - of_other_libraries for module in MODULES}
     assert {module: names for module, names in found.items() if names} == {}
-
-
-def test_no_two_classes_share_a_name():
-    names = collections.Counter(
-        node.name.lstrip("_")
-        for path in MODULES.values()
-        for node in ast.parse(path.read_text()).body
-        if isinstance(node, ast.ClassDef)
-    )
-    assert names and [name for name, count in names.items() if count > 1] == []

@@ -1,10 +1,10 @@
-"""Names for the kinds of value that no static type can state."""
+"""Type aliases for values that static types cannot describe."""
 
 from typing import Any
 
 Array = Any
-"""An array of NumPy's or of JAX's, which may be traced. Code that takes one works alike on all three."""
+"""A NumPy array, a JAX array or a tracer. Code that takes an `Array` works on all three."""
 Tree = Any
-"""Containers of any shape with arrays for leaves: a `Batch`, a user's sample, or what a collator makes."""
+"""A pytree of arrays, such as a `Batch`, a sample of a user's dataset, or the result of a collator."""
 Dataset = Any
-"""Anything with `len` and integer indexing."""
+"""Any object that supports `len` and integer indexing."""

@@ -1,9 +1,31 @@
-"""The two errors that are ours."""
+"""The library's exception types."""
 
 
 class DataError(ValueError):
-    """A file, record or id is not what it must be. The message names the place, cause and way out."""
+    """Raised when a file, a record or a token id is invalid.
+
+    The message says where the problem is, what caused it, and how to fix it.
+
+    >>> import jaxloader as jl
+    >>> try:
+    ...     jl.TokenDataset([1, 2, 300], context_len=2, vocab_size=256)[0]
+    ... except jl.DataError as error:
+    ...     print("300" in str(error))
+    True
+    """
 
 
 class StateError(ValueError):
-    """A saved iterator state is damaged, or belongs to a run whose earlier steps would differ."""
+    """Raised by `set_state` when a saved iterator state is damaged, or comes from a run with other batches.
+
+    The message says which setting differs, and how to resume.
+
+    >>> import jaxloader as jl
+    >>> data = jl.TokenDataset(list(range(100)), context_len=4)
+    >>> state = iter(jl.DataLoader(data, 2, shuffle=True, seed=0)).get_state()
+    >>> try:
+    ...     iter(jl.DataLoader(data, 2, shuffle=True, seed=1)).set_state(state)
+    ... except jl.StateError as error:
+    ...     print("seed" in str(error))
+    True
+    """

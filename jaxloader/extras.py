@@ -5,7 +5,7 @@ from types import ModuleType
 
 
 def require(module: str, extra: str, purpose: str) -> ModuleType:
-    """Imports `module`, or says which extra brings it. `purpose` begins the sentence."""
+    """Imports `module`, or raises an error that names the extra to install. `purpose` begins the message."""
     try:
         return importlib.import_module(module)
     except ModuleNotFoundError as error:

@@ -22,9 +22,10 @@ class StateError(ValueError):
 
     >>> import jaxloader as jl
     >>> data = jl.TokenDataset(list(range(100)), context_len=4)
-    >>> state = iter(jl.DataLoader(data, 2, shuffle=True, seed=0)).get_state()
+    >>> batches = iter(jl.DataLoader(data, 2, shuffle=True, seed=0))
+    >>> batches.seek(10)
     >>> try:
-    ...     iter(jl.DataLoader(data, 2, shuffle=True, seed=1)).set_state(state)
+    ...     iter(jl.DataLoader(data, 2, shuffle=True, seed=1)).set_state(batches.get_state())
     ... except jl.StateError as error:
     ...     print("seed" in str(error))
     True

@@ -20,8 +20,8 @@ from jaxloader.prepare.encoding import Prepared, prepare
 from jaxloader.prepare.inputs import Part
 from jaxloader.prepare.parcels import Parcel, Settings
 from jaxloader.prepare.pipeline import Advance, Outcome, Workers, write_part
+from jaxloader.processes import THREADS_VARIABLE, cores
 from jaxloader.storage.locks import Lock
-from jaxloader.text.engines.base import THREADS_VARIABLE, cores
 
 MOST_THREADS = 4
 """More workers than this are processes."""

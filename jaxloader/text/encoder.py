@@ -44,6 +44,9 @@ class Encoder:
             self.engine = engine.with_special([self.eos_id])
         self.specials = self.engine.specials
         """The ids that plain text never gives, by their spelling."""
+        size = self.engine.size or INT32_MAX + 1
+        self.generation_eos_ids = tuple(i for i in declared.generation_eos_ids if i < size)
+        """The ids at which the model's generation_config.json says to stop."""
 
     @property
     def ends_with_text(self) -> bool:

@@ -21,7 +21,13 @@ from jaxloader.text.engines.huggingface import HuggingFace
 from jaxloader.text.engines.libraries import Unloadable, is_instance, source_of
 from jaxloader.text.engines.pieces import Pieces
 from jaxloader.text.engines.utf8 import END_ID, Utf8
-from jaxloader.text.tokenizer_files import Declared, find_file, named_templates, read_declared
+from jaxloader.text.tokenizer_files import (
+    Declared,
+    find_file,
+    find_generation_eos_ids,
+    named_templates,
+    read_declared,
+)
 
 MAX_FILE_BYTES = 2**28
 
@@ -191,7 +197,11 @@ def _from_object(source: Any, eos: int | str | None) -> Tokenizer:
         return Tokenizer(Foreign(source, {}, {}), name, declared, eos)
 
     tokens = {key: value for key, value in source.special_tokens_map.items() if isinstance(value, str)}
-    declared = Declared(tokens=tokens, templates=named_templates(source.chat_template))
+    declared = Declared(
+        tokens=tokens,
+        generation_eos_ids=find_generation_eos_ids(str(source.name_or_path or "")),
+        templates=named_templates(source.chat_template),
+    )
     if hasattr(source, "backend_tokenizer"):
         return Tokenizer(HuggingFace(source.backend_tokenizer.to_str()), name, declared, eos)
     options = {"add_special_tokens": False, "split_special_tokens": True}

@@ -14,7 +14,8 @@ from jaxloader.extras import require
 from jaxloader.records import JsonObject, stream_text
 
 _MODELS = ("tokenizer.json", "tokenizer.model", "spiece.model", "sentencepiece.bpe.model")
-_CONFIGS = ("tokenizer_config.json", "special_tokens_map.json", "config.json", "generation_config.json")
+_GENERATION_CONFIG = "generation_config.json"
+_CONFIGS = ("tokenizer_config.json", "special_tokens_map.json", "config.json", _GENERATION_CONFIG)
 _TEMPLATES = ("chat_template.jinja", "chat_template.json", "additional_chat_templates/*.jinja")
 _HUB_NAME = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
 _CHOICES = 'a SentencePiece .model, a tokenizer.json, a folder with one, a hub name, or "bytes"'
@@ -29,6 +30,8 @@ class Declared:
     special: tuple[str, ...] = ()
     """Further spellings that are special tokens."""
     eos_ids: tuple[int, ...] = ()
+    generation_eos_ids: tuple[int, ...] = ()
+    """The end ids in generation_config.json: those at which the model stops generating."""
     bos_ids: tuple[int, ...] = ()
     adds_bos: bool = False
     templates: dict[str, str] = dataclasses.field(default_factory=dict)
@@ -104,10 +107,26 @@ def read_declared(folder: Path) -> Declared:
         tokens={key: value for key, value in tokens.items() if value},
         special=tuple(filter(None, map(_spelling, special))),
         eos_ids=_ids("eos_token_id", model, generation),
+        generation_eos_ids=_ids("eos_token_id", generation),
         bos_ids=_ids("bos_token_id", model, generation),
         adds_bos=said.get("add_bos_token") is True,
         templates=templates,
     )
+
+
+def find_generation_eos_ids(name_or_path: str) -> tuple[int, ...]:
+    """Returns the end ids in a model's generation_config.json, if that is in its folder or in the hub's cache.
+
+    A transformers tokenizer does not load that file, but remembers where it came from. Nothing is downloaded.
+    """
+    path: object = Path(name_or_path, _GENERATION_CONFIG) if os.path.isdir(name_or_path) else None
+    if path is None and _HUB_NAME.fullmatch(name_or_path):
+        hub = require("huggingface_hub", "hf", "A transformers tokenizer")
+        with contextlib.suppress(ValueError):  # The hub has more rules for names.
+            path = hub.try_to_load_from_cache(name_or_path, _GENERATION_CONFIG)
+    with contextlib.suppress(DataError):
+        return _ids("eos_token_id", _read_json(Path(path))) if isinstance(path, str | Path) else ()
+    return ()
 
 
 def named_templates(value: Any) -> dict[str, str]:

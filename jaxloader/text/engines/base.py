@@ -10,10 +10,9 @@ from typing import NamedTuple
 import numpy as np
 
 from jaxloader.corpus.runs import bounds_of, offsets, ranges
+from jaxloader.processes import THREADS_VARIABLE
 
 END_OF_TEXT = "<|endoftext|>"
-THREADS_VARIABLE = "RAYON_NUM_THREADS"
-"""Limits the threads of one call. `tokenizers` 0.2x reads it, and we pass it on to the other libraries."""
 
 Range = tuple[int, int]
 """Characters of a text, from the first to one past the last."""
@@ -112,11 +111,6 @@ class Engine(abc.ABC):
     def locate(self, texts: list[str], encoded: Encoded, places: list[int]) -> tuple[np.ndarray, np.ndarray]:
         """For a place inside each text: how many of its tokens end by there, and how many start before."""
         raise NotImplementedError
-
-
-def cores() -> int:
-    """How many cores this process may use."""
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
 def thread_limit() -> int | None:

@@ -10,7 +10,8 @@ from typing import Any
 import numpy as np
 import sentencepiece
 
-from jaxloader.text.engines.base import Encoded, Engine, cores, flatten, thread_limit
+from jaxloader.processes import cores
+from jaxloader.text.engines.base import Encoded, Engine, flatten, thread_limit
 
 
 class Pieces(Engine):

@@ -42,17 +42,22 @@ class BlockOrder:
             rows = xp.where(slots == whole, permute(xp.minimum(turns, rest - 1), rest, key), rows)
         return _wrapped(self._first(slots, n, seed, epoch), rows, n)
 
-    def offset(self, index: int, n: int, seed: int, epoch: tuple[Words, Words]) -> int:
+    def offset(self, indices: np.ndarray, n: int, seed: int, epoch: tuple[Words, Words]) -> np.ndarray:
         whole, rest = divmod(n, self.block)
-        slot, row = divmod((index - int(_shift(np.zeros(1, np.int64), n, seed, epoch)[0])) % n, self.block)
-        if slot < whole:
-            slot = int(permute(np.array([slot]), whole, make_key(Use.BLOCKS, seed, *epoch), inverse=True)[0])
-        key = self._row_key(np.array([slot]), seed, epoch)
-        turn = int(permute(np.array([row]), self.block if slot < whole else rest, key, inverse=True)[0])
-        lane = slot % self.open_blocks
-        lanes = min(self.open_blocks, whole - (slot - lane))
-        short_turns = min(turn, rest) if lanes < self.open_blocks else 0
-        return (slot - lane) * self.block + turn * lanes + short_turns + lane
+        shift = _shift(np.zeros(len(epoch[0]), np.int64), n, seed, epoch)
+        slots, rows = np.divmod((indices - shift) % n, self.block)
+        is_short, turns = slots == whole, rows
+        if whole:
+            key = make_key(Use.BLOCKS, seed, *epoch)
+            slots = np.where(is_short, whole, permute(np.minimum(slots, whole - 1), whole, key, inverse=True))
+            turns = permute(rows, self.block, self._row_key(slots, seed, epoch), inverse=True)
+        if rest:
+            key = self._row_key(slots, seed, epoch)
+            turns = np.where(is_short, permute(np.minimum(rows, rest - 1), rest, key, inverse=True), turns)
+        lane = slots % self.open_blocks
+        lanes = np.minimum(self.open_blocks, whole - (slots - lane))
+        short_turns = np.where(lanes < self.open_blocks, np.minimum(turns, rest), 0)
+        return (slots - lane) * self.block + turns * lanes + short_turns + lane
 
     def runs(self, ranks: np.ndarray, n: int, seed: int) -> Runs:
         """The blocks that the rows at these positions of the stream lie in."""

@@ -1,64 +1,107 @@
-"""Which source each position of a stream belongs to: a tree of Bresenham splits (docs/reference/order.md)."""
+"""Decides which source of a mixture fills each position, with a tree of Bresenham splits.
+
+docs/reference/order.md specifies the arithmetic. Fractions of a row are integers in units of 2**-64.
+"""
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterator, Mapping
 from fractions import Fraction
+from itertools import accumulate
 from typing import NamedTuple
 
 import numpy as np
 
 Shares = Mapping[str, Fraction]
+"""The share of the rows for each source that has a weight. They are positive and add up to 1."""
+
+ONE_ROW = 2**64
 
 
 class Split(NamedTuple):
-    """Sends `ratio / 2**64` of its positions to the left. A leaf is the name of a source."""
+    """A node of the tree. A leaf is the name of a source.
 
-    ratio: int
+    Of its first `p` positions, `(p * slope + offset) // ONE_ROW` go to the left, clamped to `[0, p]`.
+    """
+
+    slope: int
+    offset: int
     left: Split | str
     right: Split | str
+    middle: str
+    """The first name on the right side."""
 
 
-def build_tree(shares: Shares) -> Split | str:
-    """The balanced tree over the sources, whose shares are all positive, in order of name."""
+def build_tree(shares: Shares, debts: Mapping[str, int] | None = None) -> Split | str:
+    """Builds the balanced tree over the sources, in order of name.
+
+    `debts` holds the rows that each source is owed by earlier stages. Each split pays them back first.
+    """
     names = sorted(shares)
-    if len(names) == 1:
-        return names[0]
-    left = {name: shares[name] for name in names[: len(names) // 2]}
-    right = {name: shares[name] for name in names[len(names) // 2 :]}
-    ratio = sum(left.values()) * 2**64 // sum(shares.values())
-    return Split(int(ratio), build_tree(left), build_tree(right))
+    # Sums of integers are many times faster than sums of fractions, and a run may have thousands of stages.
+    scale = math.lcm(*(share.denominator for share in shares.values()))
+    weights = [0, *accumulate(shares[name].numerator * (scale // shares[name].denominator) for name in names)]
+    owed = [0, *accumulate((debts or {}).get(name, 0) for name in names)]
+
+    def build(start: int, stop: int) -> Split | str:
+        if stop - start == 1:
+            return names[start]
+        middle = (start + stop) // 2
+        slope = (weights[middle] - weights[start]) * ONE_ROW // (weights[stop] - weights[start])
+        # A split cannot change what its two sides are owed together, so it spreads that evenly.
+        lead = owed[middle] - owed[start] - (owed[stop] - owed[start]) * (middle - start) // (stop - start)
+        return Split(slope, ONE_ROW // 2 + lead, build(start, middle), build(middle, stop), names[middle])
+
+    return build(0, len(names))
 
 
 def count(tree: Split | str, length: int) -> dict[str, int]:
-    """How many of the first `length` positions each source has."""
+    """Counts how many of the first `length` positions each source fills."""
     if isinstance(tree, str):
         return {tree: length}
-    left = (length * tree.ratio + 2**63) >> 64
+    left = min(max((length * tree.slope + tree.offset) // ONE_ROW, 0), length)
     return count(tree.left, left) | count(tree.right, length - left)
 
 
 def assign(
     tree: Split | str, positions: np.ndarray, slots: np.ndarray
 ) -> Iterator[tuple[str, np.ndarray, np.ndarray]]:
-    """For each source among `positions`: its name, its ranks there, and their entries of `slots`."""
+    """Yields, for each source among `positions`, its name, its ranks there, and their entries of `slots`."""
     if not positions.size:
         return
     if isinstance(tree, str):
         yield tree, positions, slots
         return
-    before, fraction = _scale(positions, tree.ratio)
-    goes_left = fraction > 2**64 - 1 - tree.ratio  # One more position would carry into the count.
+    lead, offset = divmod(tree.offset, ONE_ROW)
+    before, fraction = _multiply_add(positions, tree.slope, offset)
+    goes_left = fraction > ONE_ROW - 1 - tree.slope  # One more position would overflow into the count.
+    if lead:  # Only then can the count leave [0, p]. The bounds are moved so that no sum overflows.
+        after = np.clip(before + goes_left, -lead, positions + 1 - lead) + lead
+        before = np.clip(before, -lead, positions - lead) + lead
+        goes_left = after > before
     left, right = np.flatnonzero(goes_left), np.flatnonzero(~goes_left)
     yield from assign(tree.left, before[left], slots[left])
     yield from assign(tree.right, (positions - before)[right], slots[right])
 
 
-def _scale(positions: np.ndarray, ratio: int) -> tuple[np.ndarray, np.ndarray]:
-    """The high and low 64 bits of `positions * ratio + 2**63`, which no NumPy integer can hold whole."""
+def position_of(tree: Split | str, name: str, rank: int) -> int:
+    """Finds the position at which a source gives its row number `rank`, which it must reach."""
+    if isinstance(tree, str):
+        return rank
+    if name < tree.middle:
+        side, slope, offset = tree.left, tree.slope, tree.offset
+    else:  # The right side's count follows the same formula with these values.
+        side, slope, offset = tree.right, ONE_ROW - tree.slope, ONE_ROW - 1 - tree.offset
+    rank = position_of(side, name, rank)
+    return max(rank, ((rank + 1) * ONE_ROW - offset - 1) // slope) if slope else rank
+
+
+def _multiply_add(positions: np.ndarray, slope: int, offset: int) -> tuple[np.ndarray, np.ndarray]:
+    """Returns the high and low 64 bits of `positions * slope + offset`, which no NumPy integer can hold."""
     p, word = positions.view(np.uint64), 2**32 - 1
-    p_high, p_low, (r_high, r_low) = p >> 32, p & word, divmod(ratio, 2**32)
-    first = p_high * r_low + (p_low * r_low >> 32) + 2**31
-    second = p_low * r_high + (first & word)
-    high = p_high * r_high + (first >> 32) + (second >> 32)
-    return high.view(np.int64), p * np.uint64(ratio) + np.uint64(2**63)
+    p_high, p_low, (s_high, s_low) = p >> 32, p & word, divmod(slope, 2**32)
+    first = p_high * s_low + ((p_low * s_low + (offset & word)) >> 32) + (offset >> 32)
+    second = p_low * s_high + (first & word)
+    high = p_high * s_high + (first >> 32) + (second >> 32)
+    return high.view(np.int64), p * np.uint64(slope) + np.uint64(offset)

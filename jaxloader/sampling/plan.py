@@ -1,18 +1,23 @@
-"""The whole order of a run: from a step and a row to a source and an index, and back."""
+"""The order of a run: maps a step and a row to a source and an index, and back.
+
+A run is one stream of rows. A *position* counts rows from the start of that stream, and a *rank* counts the rows of
+one source.
+"""
 
 from __future__ import annotations
 
-from bisect import bisect_left, bisect_right
+from bisect import bisect_right
 from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
+from itertools import pairwise
 from typing import NamedTuple
 
 import numpy as np
 
 from jaxloader.sampling import interleave
-from jaxloader.sampling.interleave import Shares, Split
+from jaxloader.sampling.interleave import ONE_ROW, Shares, Split
 from jaxloader.sampling.keys import halves, source_seed
 from jaxloader.sampling.samplers import MAX_POSITION, Sampler, order_of
 from jaxloader.sampling.schedule import Stages
@@ -22,7 +27,7 @@ FILLER = -1
 
 
 class Draw(NamedTuple):
-    """What some rows of some steps hold, as arrays of one shape."""
+    """The source, index and rank of some rows of some steps, as arrays of one shape."""
 
     source: np.ndarray
     """The source's number in the plan, or FILLER."""
@@ -32,8 +37,8 @@ class Draw(NamedTuple):
     """The position in that source's own stream."""
 
 
-class _Cut(NamedTuple):
-    """Steps of one size with no gap between them: the first, its `reached` and `position`, and the size."""
+class _Segment(NamedTuple):
+    """Consecutive steps with one batch size and no skipped rows. The other fields describe the first step."""
 
     step: int
     reached: int
@@ -41,12 +46,16 @@ class _Cut(NamedTuple):
     size: int
 
 
-class _Phase(NamedTuple):
-    """A stage of the weights: its first position, its tree, and what each source gave before it."""
+class _Stage(NamedTuple):
+    """A stage of the weights."""
 
     start: int
+    """Its first position."""
     tree: Split | str
     given: Counter[str]
+    """The rows that each source gave before it."""
+    debts: dict[str, int]
+    """How far each source is behind the sum of its shares at `start`, in units of 2**-64 rows."""
 
 
 @dataclass(frozen=True)
@@ -62,7 +71,9 @@ class Plan:
     epochs: int | None = None
     drop_last: bool = False
     skip: Mapping[int, int] = field(default_factory=dict)
-    """How many steps' worth of rows are thrown away before some steps."""
+    """How many steps' worth of rows are skipped before some steps."""
+    carry: bool = False
+    """Whether each stage makes up for the rounding of the stages before it."""
 
     @cached_property
     def names(self) -> tuple[str, ...]:
@@ -85,49 +96,51 @@ class Plan:
     @cached_property
     def steps(self) -> int:
         """How many steps there are; for an endless run, how many have positions that fit in 63 bits."""
-        whole, rest = self.step_at(self._room if self.rows is None else min(self.rows, self._room))
+        whole, rest = self.step_at(self._max_rows if self.rows is None else min(self.rows, self._max_rows))
         return whole + (self.rows is not None and rest > 0 and not self.drop_last)
 
     def within(self, step: int) -> int:
-        """`step`, which must not lie past the end."""
+        """Returns `step`, or raises IndexError if it is past the end."""
         if step >= self.steps:
             raise IndexError(f"step {step} is past the end: this loader has {self.steps} steps")
         return step
 
     def position(self, step: int) -> int:
-        """Where the rows of `step` begin in the stream, if all earlier steps are full."""
-        cut = self._cuts[bisect_right(self._cuts, step, key=lambda cut: cut.step) - 1]
-        return cut.position + (step - cut.step) * cut.size
+        """Returns the position of the first row of `step`, assuming that all earlier steps are full."""
+        segment = self._segments[bisect_right(self._segments, step, key=lambda segment: segment.step) - 1]
+        return segment.position + (step - segment.step) * segment.size
 
     def reached(self, step: int) -> int:
-        """Where the steps before `step` end in the stream: before any rows that are thrown away there."""
+        """Returns the position where the step before `step` ends, which is before any rows skipped there."""
         return self.position(step) - self.skip.get(step, 0) * self.batch_size.at(step)
 
     def step_at(self, position: int) -> tuple[int, int]:
-        """The step and row at `position`. A position that is thrown away has a negative row."""
-        cut = self._cuts[bisect_right(self._cuts, position, key=lambda cut: cut.reached) - 1]
-        steps = max(0, (position - cut.position) // cut.size)
-        return cut.step + steps, position - cut.position - steps * cut.size
+        """Returns the step and row at `position`. A position that is skipped has a negative row."""
+        segment = self._segments[
+            bisect_right(self._segments, position, key=lambda segment: segment.reached) - 1
+        ]
+        steps = max(0, (position - segment.position) // segment.size)
+        return segment.step + steps, position - segment.position - steps * segment.size
 
     def rows_in(self, step: int, filled: bool) -> int:
-        """The size of `step`, given whether a last batch is `filled` up or comes short."""
+        """Returns the number of rows in `step`. `filled` says whether a short last batch is padded with rows."""
         size = self.batch_size.at(step)
         return size if filled or self.rows is None else min(size, self.rows - self.position(step))
 
     def alike_until(self, step: int) -> int:
-        """The first step after `step` with another number of real rows or a gap before it, or the end."""
+        """Returns the next step that has another number of real rows or follows skipped rows, or else the end."""
         partial = self.steps if self.rows is None else self.step_at(self.rows)[0]
         return min(bound for bound in (*self.batch_size, *self.skip, partial, self.steps) if bound > step)
 
     def draw(self, steps: range, rows: np.ndarray) -> Draw:
-        """The given `rows` of `steps`, which are all alike, as arrays [steps, rows]."""
+        """Draws these `rows` of `steps` as arrays [steps, rows]. The steps must end by `alike_until`."""
         size = self.batch_size.at(steps.start)
         positions = self.position(steps.start) + size * np.arange(len(steps))[:, None] + rows
         if len(self.names) > 1:
             return Draw(*(array.reshape(positions.shape) for array in self._draw_mixed(positions.ravel())))
         ranks = positions + self._first_rank
         if self.order == "custom":
-            indices = np.stack([self._ask_user(step, size)[rows] for step in steps])
+            indices = np.stack([self._call_custom_sampler(step, size)[rows] for step in steps])
         else:
             indices = self._indices(0, ranks)
         source = np.zeros(positions.shape, np.int32)
@@ -136,79 +149,127 @@ class Plan:
         return Draw(source, indices, ranks)
 
     def given(self, position: int) -> Counter[str]:
-        """How many of the rows before `position` each source gave."""
-        phase = self._phases[bisect_right(self._phases, position, key=lambda phase: phase.start) - 1]
-        return phase.given + Counter(interleave.count(phase.tree, position - phase.start))
+        """Counts how many of the rows before `position` each source gave."""
+        stage = self._stages[self._stage_number(position)]
+        return stage.given + Counter(interleave.count(stage.tree, position - stage.start))
 
     def used(self, steps: int) -> tuple[Counter[str], Counter[str]]:
-        """How many rows each source gave to the steps before `steps`, and how many were thrown away."""
+        """Counts the rows that each source gave to the first `steps` steps, and the rows that were skipped."""
         steps = min(steps, self.steps)
-        thrown: Counter[str] = Counter()
+        skipped: Counter[str] = Counter()
         for step in self.skip:
             if step < steps:
-                thrown += self.given(self.position(step)) - self.given(self.reached(step))
-        return self.given(min(self.reached(steps), self.rows or self._room)) - thrown, thrown
+                skipped += self.given(self.position(step)) - self.given(self.reached(step))
+        return self.given(min(self.reached(steps), self.rows or self._max_rows)) - skipped, skipped
 
     def find(self, name: str, epoch: int, index: int) -> tuple[int, int] | None:
-        """The step and row that draw `index` in a source's `epoch`, if any does. Not for random orders."""
+        """Returns the step and row that draw `index` in a source's `epoch`, or None. Not for random orders."""
         n, seed, order = self.sizes[name], self.seeds[self.names.index(name)], order_of(self.sampler)
-        if order is None or not 0 <= epoch * n - self._first_rank < self._room:
+        if order is None or not 0 <= epoch * n - self._first_rank < self._max_rows:
             return None
-        rank = epoch * n + order.offset(index, n, seed, halves(np.array([epoch]))) - self._first_rank
-        end = min(self.reached(self.steps), self.rows or self._room)
-        position = bisect_left(range(end), rank + 1, key=lambda position: self.given(position + 1)[name])
-        step, row = self.step_at(position)
-        return (step, row) if position < end and row >= 0 else None
+        [offset] = order.offset(np.array([index]), n, seed, halves(np.array([epoch]))).tolist()
+        return self.locate(name, epoch * n + offset)
+
+    def locate(self, name: str, rank: int) -> tuple[int, int] | None:
+        """Returns the step and row that hold a source's row of this rank, or None if no step does."""
+        rank -= self._first_rank
+        if not 0 <= rank < self._totals[name]:
+            return None
+        stage = self._stages[bisect_right(self._stages, rank, key=lambda stage: stage.given[name]) - 1]
+        step, row = self.step_at(
+            stage.start + interleave.position_of(stage.tree, name, rank - stage.given[name])
+        )
+        return (step, row) if row >= 0 else None
+
+    def drift(self) -> dict[str, tuple[int, int]]:
+        """Returns, for each source, the rows that it gave before the last stage and the rows that were due."""
+        last = self._stages[-1]
+        return {
+            name: (last.given[name], last.given[name] + round(debt / ONE_ROW))
+            for name, debt in last.debts.items()
+        }
+
+    def carry_matters(self, step: int) -> bool:
+        """Returns whether `carry` changes the interleaving of any stage that begins before `step`."""
+        return any(
+            start < step and interleave.build_tree(shares, stage.debts) != interleave.build_tree(shares)
+            for (start, shares), stage in zip(self.shares.items(), self._stages, strict=True)
+        )
 
     @property
     def _first_rank(self) -> int:
         return self.first_epoch * self.sizes[self.names[0]]
 
     @property
-    def _room(self) -> int:
+    def _max_rows(self) -> int:
         return MAX_POSITION - self._first_rank - 1
 
     @cached_property
-    def _cuts(self) -> list[_Cut]:
-        cuts, last = [], _Cut(0, 0, 0, 0)
+    def _segments(self) -> list[_Segment]:
+        segments, last = [], _Segment(0, 0, 0, 0)
         for step in sorted({*self.batch_size, *self.skip}):
             reached, size = last.position + (step - last.step) * last.size, self.batch_size.at(step)
-            cuts.append(last := _Cut(step, reached, reached + self.skip.get(step, 0) * size, size))
-        return cuts
+            segments.append(last := _Segment(step, reached, reached + self.skip.get(step, 0) * size, size))
+        return segments
 
     @cached_property
-    def _phases(self) -> list[_Phase]:
-        phases = [_Phase(0, interleave.build_tree(self.shares[0]), Counter())]
-        for step, shares in list(self.shares.items())[1:]:
-            last, start = phases[-1], min(self.reached(step), MAX_POSITION)
-            given = last.given + Counter(interleave.count(last.tree, start - last.start))
-            phases.append(_Phase(start, interleave.build_tree(shares), given))
-        return phases
+    def _totals(self) -> Counter[str]:
+        """How many rows each source gives in the whole run."""
+        return self.given(min(self.reached(self.steps), self.rows or self._max_rows))
+
+    @cached_property
+    def _stages(self) -> list[_Stage]:
+        stages = [_Stage(0, interleave.build_tree(self.shares[0]), Counter(), {})]
+        for (_, last_shares), (step, shares) in pairwise(self.shares.items()):
+            last, start = stages[-1], min(self.reached(step), MAX_POSITION)
+            length, given, debts = start - last.start, last.given.copy(), dict(last.debts)
+            for name, count in interleave.count(last.tree, length).items():
+                numerator, denominator = last_shares[name].as_integer_ratio()
+                given[name] += count
+                debts[name] = (
+                    debts.get(name, 0) + length * ONE_ROW * numerator // denominator - count * ONE_ROW
+                )
+            stages.append(
+                _Stage(start, interleave.build_tree(shares, debts if self.carry else None), given, debts)
+            )
+        return stages
+
+    def _stage_number(self, position: int) -> int:
+        return bisect_right(self._stages, position, key=lambda stage: stage.start) - 1
 
     def _indices(self, source: int, ranks: np.ndarray) -> np.ndarray:
         return self.sampler(self.sizes[self.names[source]], 1, self.seeds[source], ranks)[..., 0]
 
     def _draw_mixed(self, positions: np.ndarray) -> Draw:
         draw = Draw(np.empty(positions.shape, np.int32), np.empty_like(positions), np.empty_like(positions))
-        bounds = np.searchsorted(positions, [phase.start for phase in self._phases] + [MAX_POSITION])
-        for number in np.flatnonzero(np.diff(bounds)):
-            phase, here = self._phases[number], np.arange(bounds[number], bounds[number + 1])
-            for name, ranks, slots in interleave.assign(phase.tree, positions[here] - phase.start, here):
-                source, ranks = self.names.index(name), ranks + phase.given[name]
-                draw.source[slots], draw.rank[slots] = source, ranks
-                draw.row[slots] = self._indices(source, ranks)
+        if not positions.size:
+            return draw
+        stages = self._stages[
+            self._stage_number(int(positions[0])) : self._stage_number(int(positions[-1])) + 1
+        ]
+        bounds = np.searchsorted(positions, [stage.start for stage in stages] + [MAX_POSITION]).tolist()
+        slots_of: dict[str, list[np.ndarray]] = {}
+        for stage, (start, stop) in zip(stages, pairwise(bounds), strict=True):
+            here = positions[start:stop] - stage.start
+            for name, ranks, slots in interleave.assign(stage.tree, here, np.arange(start, stop)):
+                draw.rank[slots] = ranks + stage.given[name]
+                slots_of.setdefault(name, []).append(slots)
+        # A call of the sampler has a large fixed cost, so each source pays it once for all stages.
+        for name, parts in slots_of.items():
+            source, slots = self.names.index(name), np.concatenate(parts)
+            draw.source[slots], draw.row[slots] = source, self._indices(source, draw.rank[slots])
         return draw
 
-    def _ask_user(self, step: int, size: int) -> np.ndarray:
+    def _call_custom_sampler(self, step: int, size: int) -> np.ndarray:
         n = self.sizes[self.names[0]]
         indices = np.asarray(self.sampler(n, size, self.seed, step))
         if indices.shape != (size,) or indices.dtype.kind not in "iu":
             raise ValueError(
-                f"The sampler must give {size} integers for step {step}, but gave {indices.dtype} values "
+                f"The sampler must return {size} integers for step {step}, but returned {indices.dtype} values "
                 f"of shape {indices.shape}"
             )
-        if (stray := indices[(indices < 0) | (indices >= n)]).size:
+        if (outside := indices[(indices < 0) | (indices >= n)]).size:
             raise IndexError(
-                f"The sampler gave index {stray[0]} for step {step}, but the dataset has {n} rows"
+                f"The sampler gave index {outside[0]} for step {step}, but the dataset has {n} rows"
             )
         return indices.astype(np.int64)

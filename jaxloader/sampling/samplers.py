@@ -26,8 +26,8 @@ class Order(Protocol):
     def index(self, offsets: Array, n: int, seed: Words | int, epoch: tuple[Words, Words]) -> Array:
         """The index at each offset, in NumPy or in JAX. The epoch's `halves` hold one entry, or one for each."""
 
-    def offset(self, index: int, n: int, seed: int, epoch: tuple[Words, Words]) -> int:
-        """How far into the epoch `index` comes."""
+    def offset(self, indices: np.ndarray, n: int, seed: int, epoch: tuple[Words, Words]) -> np.ndarray:
+        """Returns the offset within the epoch at which each index is drawn: the inverse of `index`."""
 
 
 @dataclass(frozen=True)
@@ -43,10 +43,10 @@ class _Permuted:
     def index(self, offsets: Array, n: int, seed: Words | int, epoch: tuple[Words, Words]) -> Array:
         return offsets if self.use is None else permute(offsets, n, make_key(self.use, seed, *epoch))
 
-    def offset(self, index: int, n: int, seed: int, epoch: tuple[Words, Words]) -> int:
+    def offset(self, indices: np.ndarray, n: int, seed: int, epoch: tuple[Words, Words]) -> np.ndarray:
         if self.use is None:
-            return index
-        return int(permute(np.array([index]), n, make_key(self.use, seed, *epoch), inverse=True)[0])
+            return indices
+        return permute(indices, n, make_key(self.use, seed, *epoch), inverse=True)
 
 
 _SEQUENTIAL = _Permuted("sequential", None)

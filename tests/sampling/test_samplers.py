@@ -46,7 +46,7 @@ def test_each_epoch_holds_every_index_once(n):
 def test_the_shuffle_inverts(n, seed, position):
     index = int(jl.shuffled_indices(n, 1, seed, position)[0])
     epoch = halves(np.array([position // n]))
-    assert order_of(jl.shuffled_indices).offset(index, n, seed, epoch) == position % n
+    assert order_of(jl.shuffled_indices).offset(np.array([index]), n, seed, epoch).tolist() == [position % n]
 
 
 def test_epochs_that_differ_only_past_32_bits_differ():

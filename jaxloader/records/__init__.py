@@ -1,12 +1,32 @@
 """Files of records, in whatever way they were saved: bytes, then text, then dicts, then fields."""
 
 # ruff: noqa: F401
-from jaxloader.records.content import Content, unpack
-from jaxloader.records.decoding import find_broken, read_text, stream_text
+from jaxloader.records.batches import LazyRecordBatch, RecordBatch
+from jaxloader.records.compression import FileContent, read_content
+from jaxloader.records.decoding import find_surrogate, read_text, stream_text
 from jaxloader.records.fields import Raw, describe, field, fold, text_field
-from jaxloader.records.files import record_files
-from jaxloader.records.formats import RECORD_SUFFIXES, read_runs, suffix_of
-from jaxloader.records.load import load_records, located, located_in_files
-from jaxloader.records.nesting import nested
-from jaxloader.records.places import JsonObject, Place, Placed, Records, quoted, with_places
-from jaxloader.records.tables import RecordRun, Table
+from jaxloader.records.formats import RECORD_SUFFIXES, read_batches, suffix_of
+from jaxloader.records.load import iter_file_records, iter_records, load_records, record_files
+from jaxloader.records.locations import (
+    JsonObject,
+    LocatedRecord,
+    RecordList,
+    RecordLocation,
+    quoted,
+    with_locations,
+)
+from jaxloader.records.nested_values import parse_nested
+
+Content = FileContent  # FORWARDER
+unpack = read_content  # FORWARDER
+find_broken = find_surrogate  # FORWARDER
+read_runs = read_batches  # FORWARDER
+located = iter_records  # FORWARDER
+located_in_files = iter_file_records  # FORWARDER
+nested = parse_nested  # FORWARDER
+Place = RecordLocation  # FORWARDER
+Placed = LocatedRecord  # FORWARDER
+Records = RecordList  # FORWARDER
+with_places = with_locations  # FORWARDER
+RecordRun = LazyRecordBatch  # FORWARDER
+Table = RecordBatch  # FORWARDER

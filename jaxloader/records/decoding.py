@@ -11,7 +11,7 @@ from typing import IO
 import numpy as np
 
 from jaxloader.errors import DataError
-from jaxloader.records.content import BLOCK, BlockFile, Content, unpack
+from jaxloader.records.compression import BLOCK_BYTES, BlockFile, FileContent, read_content
 from jaxloader.terminal import warn
 
 _NOT_TEXT = {
@@ -33,30 +33,32 @@ _SURROGATE = re.compile("[\ud800-\udfff]")
 
 def stream_text(file: IO[bytes], name: str) -> Iterator[str]:
     """The text of a file, compressed or not, in chunks. Only a byte-order mark is left out."""
-    return read_text(unpack(file, name))
+    return read_text(read_content(file, name))
 
 
-def read_text(content: Content) -> Iterator[str]:
+def read_text(content: FileContent) -> Iterator[str]:
     """As `stream_text`, for a file that has been looked into."""
     line = 1
     for text in codecs.iterdecode(utf8_blocks(content), "utf-8", "surrogateescape"):
-        if broken := find_broken(text):
+        if broken := find_surrogate(text):
             line += text.count("\n", 0, broken.start())
-            raise DataError(f"{content.name}, line {line}: the text {describe_broken(broken[0])}.")
+            raise DataError(f"{content.name}, line {line}: the text {describe_surrogate(broken[0])}.")
         line += text.count("\n")
         yield text
 
 
 def text_file(blocks: Iterator[bytes], newline: str | None) -> IO[str]:
     """Blocks of UTF-8 as a file of text. `newline` is as for `open`."""
-    return io.TextIOWrapper(io.BufferedReader(BlockFile(blocks), BLOCK), "utf-8", "surrogateescape", newline)
+    return io.TextIOWrapper(
+        io.BufferedReader(BlockFile(blocks), BLOCK_BYTES), "utf-8", "surrogateescape", newline
+    )
 
 
 def count_newlines(data: bytes) -> int:
     return int(np.count_nonzero(np.frombuffer(data, np.uint8) == ord("\n")))  # Thrice as quick as `count`.
 
 
-def find_broken(text: str) -> re.Match[str] | None:
+def find_surrogate(text: str) -> re.Match[str] | None:
     """The first place in `text` that is no character, and that no tokenizer would take."""
     if not text.isascii():
         try:
@@ -66,8 +68,8 @@ def find_broken(text: str) -> re.Match[str] | None:
     return None
 
 
-def describe_broken(surrogate: str) -> str:
-    """What `find_broken` found, to follow the subject of a sentence."""
+def describe_surrogate(surrogate: str) -> str:
+    """What `find_surrogate` found, to follow the subject of a sentence."""
     code = ord(surrogate)
     if 0xDC80 <= code <= 0xDCFF:
         return (
@@ -77,7 +79,7 @@ def describe_broken(surrogate: str) -> str:
     return f"holds \\u{code:04x}, half of a character (a lone surrogate). Mend or remove it"
 
 
-def utf8_blocks(content: Content) -> Iterator[bytes]:
+def utf8_blocks(content: FileContent) -> Iterator[bytes]:
     """The content in UTF-8, without a byte-order mark."""
     encoding = _encoding(content)
     if encoding == "utf-8":
@@ -96,7 +98,7 @@ def utf8_blocks(content: Content) -> Iterator[bytes]:
         ) from None
 
 
-def _encoding(content: Content) -> str:
+def _encoding(content: FileContent) -> str:
     """That of the byte-order mark, or else the first in which the content is text. Refuses what is no text."""
     for magic, what in _NOT_TEXT.items():
         if re.match(magic, content.head, re.S):
@@ -127,7 +129,7 @@ def _or_windows_1252(blocks: Iterator[bytes], name: str) -> Iterator[bytes]:
             right, wrong = len(text) - len(text.encode("ascii", "ignore")), len(block) - len(text.encode())
             margin += 4 * right - wrong  # Two characters of Windows-1252 can be one of UTF-8 by chance.
             if margin >= 0 and not first:
-                yield from itertools.chain([block[:BLOCK], block[BLOCK:]], blocks)
+                yield from itertools.chain([block[:BLOCK_BYTES], block[BLOCK_BYTES:]], blocks)
                 return
             rest = block.lstrip(_ASCII)
             here = line + block.count(b"\n", 0, -len(rest))
@@ -156,3 +158,7 @@ def _is_another_script(block: bytes) -> bool:
     """Whether most bytes past ASCII come in long runs, as in Cyrillic or Chinese but no Western language."""
     runs = [run for run in re.findall(rb"[\x80-\xff]{4,}", block) if len(set(run)) > 2]
     return sum(map(len, runs)) > max(11, len(block.translate(None, _ASCII)) / 2)
+
+
+find_broken = find_surrogate  # FORWARDER
+describe_broken = describe_surrogate  # FORWARDER

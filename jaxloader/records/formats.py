@@ -6,15 +6,14 @@ import re
 from collections.abc import Iterable, Iterator
 
 from jaxloader.errors import DataError
-from jaxloader.records import limits, parquet
-from jaxloader.records.content import BLOCK, Content
-from jaxloader.records.csv_dialects import find_dialect
-from jaxloader.records.csv_records import read_csv
+from jaxloader.records import limits, parquet_reader
+from jaxloader.records.batches import LazyRecordBatch, tables
+from jaxloader.records.compression import BLOCK_BYTES, FileContent
+from jaxloader.records.csv_reader import find_dialect, read_csv
 from jaxloader.records.decoding import text_file, utf8_blocks
-from jaxloader.records.json_lines import json_runs
-from jaxloader.records.json_values import GAP
-from jaxloader.records.places import OnBad, Placed, quoted
-from jaxloader.records.tables import RecordRun, tables
+from jaxloader.records.json_scanner import GAP
+from jaxloader.records.jsonl_reader import json_batches
+from jaxloader.records.locations import ErrorHandler, LocatedRecord, quoted
 from jaxloader.terminal import warn
 
 _LINES_SUFFIXES = (".jsonl", ".ndjson", ".jsonlines")
@@ -26,24 +25,28 @@ _JSON_START = re.compile(r'\{\s*+["}]|\[\s*+(?:[\[{\]]|//|\Z)')
 _JSON_LINE = re.compile(r'[ \t]*\{[ \t]*"')
 
 
-def one_by_one(runs: Iterable[RecordRun], on_bad: OnBad | None) -> Iterator[Placed]:
+def flatten_batches(runs: Iterable[LazyRecordBatch], on_bad: ErrorHandler | None) -> Iterator[LocatedRecord]:
     """With `on_bad`, a bad record's error goes there and reading goes on. It keeps its number."""
     count = 0
     for run in runs:
         table = run.read()
-        for located in zip(table.records, table.places(count), strict=True):
-            if type(located[0]) is dict:
-                yield located
+        for iter_records in zip(table.records, table.places(count), strict=True):
+            if type(iter_records[0]) is dict:
+                yield iter_records
             elif on_bad:
-                on_bad(located[0])
+                on_bad(iter_records[0])
             else:
-                raise located[0]
+                raise iter_records[0]
         count += len(table.records)
 
 
-def read_runs(
-    content: Content, fields: Iterable[str] | None = None, *, size: int = 1 << 18, may_be_empty: bool = True
-) -> Iterator[RecordRun]:
+def read_batches(
+    content: FileContent,
+    fields: Iterable[str] | None = None,
+    *,
+    size: int = 1 << 18,
+    may_be_empty: bool = True,
+) -> Iterator[LazyRecordBatch]:
     """The records of a file, in runs. Damage after which the next record cannot be found for sure raises.
 
     Args:
@@ -52,15 +55,15 @@ def read_runs(
         may_be_empty: Whether an empty file only warns, as one shard of many should.
     """
     name, fields = content.name, tuple(fields or ())
-    if content.head.startswith(parquet.MAGIC):
-        return parquet.parquet_runs(content, fields, size)
+    if content.head.startswith(parquet_reader.MAGIC):
+        return parquet_reader.parquet_batches(content, fields, size)
     blocks: Iterator[bytes] = filter(None, utf8_blocks(content))
     ahead = []
     for block in blocks:
         ahead.append(block)
         if len(ahead) > 1 and ahead[-2].strip():
             break
-        if len(ahead) * BLOCK > limits.MAX_CHARACTERS:
+        if len(ahead) * BLOCK_BYTES > limits.MAX_CHARACTERS:
             raise DataError(f"{name}, line 1: {limits.TOO_BLANK}.")
     blocks, sample = itertools.chain(ahead, blocks), b"".join(ahead).decode("utf-8", "surrogateescape")
     if not sample.strip(" \t\r\n\ufeff"):
@@ -70,10 +73,10 @@ def read_runs(
         return iter(())
 
     suffix, start = suffix_of(name), GAP.match(sample).end()  # type: ignore[union-attr]
-    json = json_runs(blocks, name, fields, size, suffix in _LINES_SUFFIXES)
+    json = json_batches(blocks, name, fields, size, suffix in _LINES_SUFFIXES)
     if _JSON_START.match(sample, start):
         return json
-    lines = text_file(iter(ahead), "").readlines(2 * BLOCK)
+    lines = text_file(iter(ahead), "").readlines(2 * BLOCK_BYTES)
     if len(ahead) > 1 and len(lines) > 2:
         lines.pop()  # It may be cut short.
     named_json, named_table = suffix in (".json", *_LINES_SUFFIXES), suffix in _TABLE_SUFFIXES

@@ -14,14 +14,14 @@ import numpy as np
 
 from jaxloader.errors import DataError
 
-EDGE = 4096
+HEAD_BYTES = 4096
 """How many bytes from the start of a file are enough to tell its format."""
 
 _LONG_READ = 1 << 17
 _version = operator.attrgetter("st_size", "st_mtime_ns", "st_ino")
 
 
-class Request(NamedTuple):
+class ReadRequest(NamedTuple):
     """Asks for `target` to be filled with the bytes of `file` from `offset`."""
 
     file: "File"
@@ -38,7 +38,7 @@ class File:
     remote = False
 
     @staticmethod
-    def fill(requests: Sequence[Request]) -> None:
+    def fill(requests: Sequence[ReadRequest]) -> None:
         """Serves requests, all for files of this kind, as concurrently as the kind allows."""
         raise NotImplementedError
 
@@ -49,7 +49,7 @@ class File:
         """`count` bytes from `offset`, or as many as there are."""
         target = bytearray(max(0, min(count, self.size - offset)))
         if target:
-            self.fill([Request(self, offset, memoryview(target))])
+            self.fill([ReadRequest(self, offset, memoryview(target))])
         return bytes(target)
 
     def changed(self, how: str) -> DataError:
@@ -59,7 +59,7 @@ class File:
         )
 
 
-def fill(requests: Iterable[Request]) -> None:
+def fill(requests: Iterable[ReadRequest]) -> None:
     """Serves requests for files of any kinds."""
     by_kind = defaultdict(list)
     for request in requests:
@@ -68,7 +68,7 @@ def fill(requests: Iterable[Request]) -> None:
         serve(group)
 
 
-class Stream(io.RawIOBase):
+class FileStream(io.RawIOBase):
     """A file as a stream that can seek."""
 
     def __init__(self, file: File) -> None:
@@ -90,7 +90,7 @@ class Stream(io.RawIOBase):
     def readinto(self, buffer: memoryview) -> int:  # type: ignore[override]
         target = memoryview(buffer).cast("B")[: max(0, self._file.size - self._position)]
         if target:
-            self._file.fill([Request(self._file, self._position, target)])
+            self._file.fill([ReadRequest(self._file, self._position, target)])
         self._position += len(target)
         return len(target)
 
@@ -140,7 +140,7 @@ class LocalFile(File):
         self._read_each([], _read_fully)
 
     def read(self, offset: int, count: int) -> bytes:
-        if not 0 < count <= EDGE:
+        if not 0 < count <= HEAD_BYTES:
             return super().read(offset, count)
         descriptor = self.open()  # The short way, for the headers of thousands of shards.
         try:
@@ -150,7 +150,9 @@ class LocalFile(File):
             os.close(descriptor)
         return data if len(data) == min(count, self.size - offset) else super().read(offset, count)
 
-    def _read_each(self, requests: list[Request], read: Callable[[int, Request], bool]) -> list[Request]:
+    def _read_each(
+        self, requests: list[ReadRequest], read: Callable[[int, ReadRequest], bool]
+    ) -> list[ReadRequest]:
         """Applies `read` under one descriptor, and returns the requests that it did not finish."""
         descriptor = self.open()
         try:
@@ -163,8 +165,8 @@ class LocalFile(File):
             os.close(descriptor)
 
     @staticmethod
-    def fill(requests: Sequence[Request]) -> None:
-        groups: dict[LocalFile, list[Request]] = defaultdict(list)
+    def fill(requests: Sequence[ReadRequest]) -> None:
+        groups: dict[LocalFile, list[ReadRequest]] = defaultdict(list)
         for request in requests:
             groups[cast(LocalFile, request.file)].append(request)
         if len(requests) > 2:
@@ -177,7 +179,7 @@ class LocalFile(File):
 
 def _checksum_head(descriptor: int) -> int:
     _advise(descriptor, 0, 0, "RANDOM")
-    return zlib.crc32(os.pread(descriptor, EDGE, 0))
+    return zlib.crc32(os.pread(descriptor, HEAD_BYTES, 0))
 
 
 def _advise(descriptor: int, offset: int, count: int, advice: str) -> None:
@@ -185,7 +187,7 @@ def _advise(descriptor: int, offset: int, count: int, advice: str) -> None:
         os.posix_fadvise(descriptor, offset, count, getattr(os, f"POSIX_FADV_{advice}"))
 
 
-def _read_or_order(descriptor: int, request: Request) -> bool:
+def _read_or_order(descriptor: int, request: ReadRequest) -> bool:
     """Reads what the page cache holds, or tells the kernel to fetch it."""
     _, offset, target = request
     try:
@@ -197,7 +199,7 @@ def _read_or_order(descriptor: int, request: Request) -> bool:
     return False
 
 
-def _read_fully(descriptor: int, request: Request) -> bool:
+def _read_fully(descriptor: int, request: ReadRequest) -> bool:
     _, offset, target = request
     while target and (count := os.preadv(descriptor, [target[: 1 << 30]], offset)):
         offset, target = offset + count, target[count:]
@@ -214,7 +216,7 @@ class MemoryFile(File):
         self.size = array.nbytes
 
     @staticmethod
-    def fill(requests: Sequence[Request]) -> None:
+    def fill(requests: Sequence[ReadRequest]) -> None:
         for file in {request.file for request in requests}:
             file.check()
         for file, offset, target in requests:
@@ -237,3 +239,27 @@ class DecodedFile(MemoryFile):
 
     def __getstate__(self) -> dict[str, object]:
         return {key: value for key, value in vars(self).items() if key != "array"}
+
+
+class Extent(NamedTuple):
+    """`length` numbers of `dtype`, side by side in `file` from byte `offset`."""
+
+    file: File
+    offset: int
+    length: int
+    dtype: np.dtype
+
+    def request(self, start: int, target: np.ndarray) -> ReadRequest:
+        """Asks for `target`, a contiguous array of this dtype, to be filled from number `start`."""
+        return ReadRequest(self.file, self.offset + start * self.dtype.itemsize, target.view(np.uint8).data)
+
+    def read(self, start: int, stop: int) -> np.ndarray:
+        """The numbers from `start` to `stop`."""
+        numbers = np.empty(stop - start, self.dtype)
+        if stop > start:
+            self.file.fill([self.request(start, numbers)])
+        return numbers
+
+
+EDGE = HEAD_BYTES  # FORWARDER
+Request = ReadRequest  # FORWARDER

@@ -3,19 +3,19 @@
 import contextlib
 import glob
 import os
+import re
 import stat
 from collections.abc import Collection, Iterable
 from dataclasses import dataclass, field
-from functools import cached_property
+from functools import cached_property, lru_cache
 from typing import IO, NamedTuple, Self
 
 from jaxloader.errors import DataError
-from jaxloader.storage import drafts
+from jaxloader.storage import atomic_write
 from jaxloader.storage.files import File, LocalFile
-from jaxloader.storage.paths import is_glob, natural_key
 
 
-class Facts(NamedTuple):
+class FileInfo(NamedTuple):
     """What a disk or a server says of a file."""
 
     size: int
@@ -34,11 +34,11 @@ class Listing(NamedTuple):
     folders: Collection[str]
 
 
-class Seen(NamedTuple):
+class LookupCache(NamedTuple):
     """The answers that have been given, by path."""
 
     listings: dict[str, Listing | None]
-    facts: dict[str, Facts | None]
+    info: dict[str, FileInfo | None]
 
 
 @dataclass(unsafe_hash=True, repr=False)
@@ -51,10 +51,10 @@ class Location:
     path: str
     """An absolute path, or a URL without secrets."""
     typed: str = field(compare=False)
-    seen: Seen | None = field(compare=False)
+    seen: LookupCache | None = field(compare=False)
 
     remote = False
-    on_the_web = False
+    is_http = False
     """A web server lists nothing and takes no writes."""
     streamed = False
     """Whether `file()` is read over the network, rather than from a disk or a whole copy on one."""
@@ -94,9 +94,13 @@ class Location:
         """`path` with links followed, to tell whether two locations are one."""
         return self.path if self.remote else os.path.realpath(self.path)
 
+    facts = property(lambda self: self.info)  # FORWARDER: facts -> info
+    on_the_web = property(lambda self: self.is_http)  # FORWARDER: on_the_web -> is_http
+    draft = property(lambda self: self.temporary_file)  # FORWARDER: draft -> temporary_file
+
     # Looking
 
-    def facts(self) -> Facts:
+    def info(self) -> FileInfo:
         """The size and version of this file. Raises `FileNotFoundError` if there is none."""
         if os.path.isdir(self.path):
             raise self.absent()
@@ -109,7 +113,7 @@ class Location:
                 f"{self.path} is a pipe or a device, which cannot be read twice. Save it to a file."
             )
         # No program can set ctime, so it shows an edit that kept the size and put the date back.
-        return Facts(status.st_size, f"{status.st_mtime_ns} {status.st_ctime_ns}")
+        return FileInfo(status.st_size, f"{status.st_mtime_ns} {status.st_ctime_ns}")
 
     def absent(self) -> FileNotFoundError:
         return FileNotFoundError(f"There is no file at {self}.")
@@ -152,7 +156,7 @@ class Location:
         """The files and folders in this folder, which need not exist."""
         if listing := self.listing(needed=True):
             return sorted([*listing.files, *listing.folders])
-        if not self.on_the_web and (self.is_file() or (not self.remote and self.parent.is_file())):
+        if not self.is_http and (self.is_file() or (not self.remote and self.parent.is_file())):
             raise NotADirectoryError(f"{self} is a file, or inside one, but must be a folder.")
         return []
 
@@ -186,17 +190,17 @@ class Location:
 
     # Writing
 
-    def draft(self) -> contextlib.AbstractContextManager[IO[bytes]]:
+    def temporary_file(self) -> contextlib.AbstractContextManager[IO[bytes]]:
         """A file without a name, to fill and then `publish` in this folder. If not, it vanishes."""
-        return drafts.draft(self.path)
+        return atomic_write.temporary_file(self.path)
 
     def publish(self, draft: IO[bytes], *, replace: bool = True) -> None:
         """Makes `draft` this file, whole or not at all."""
-        drafts.publish(draft, self.path, replace=replace)
+        atomic_write.publish(draft, self.path, replace=replace)
 
     def write(self, data: bytes) -> None:
         """Makes `data` this file, whole or not at all."""
-        with self.parent.draft() as draft:
+        with self.parent.temporary_file() as draft:
             draft.write(data)
             self.publish(draft)
 
@@ -214,7 +218,7 @@ class Location:
                 os.unlink((self / name).path)
 
 
-def as_file(file: Location) -> Location:
+def require_file_name(file: Location) -> Location:
     """`file`, unless it names a folder."""
     if str(file).endswith("/") or os.path.isdir(file.path):
         raise IsADirectoryError(f"{file} is a folder. Name the file to write.")
@@ -226,3 +230,36 @@ def absolute(path: str) -> str:
         head, tail = os.path.split(path.rstrip("/"))
         path = os.path.join(os.path.realpath(head), tail)
     return os.path.abspath(path)
+
+
+_URL = re.compile(r"[A-Za-z][A-Za-z0-9+.-]+(://|::)")
+_NUMBER = re.compile(r"([0-9]+)")
+
+
+def natural_key(name: str) -> tuple[tuple[tuple[str | int, ...], ...], str]:
+    """Sorts paths folder by folder, with runs of digits as numbers, whatever the locale.
+
+    >>> sorted(["part10.bin", "part2.bin"], key=natural_key)
+    ['part2.bin', 'part10.bin']
+    """
+    return tuple(map(_runs, name.split("/"))), name
+
+
+@lru_cache(64)
+def _runs(part: str) -> tuple[str | int, ...]:
+    runs = _NUMBER.split(part)
+    runs[1::2] = map(int, runs[1::2])
+    return tuple(runs)
+
+
+def is_url(path: object) -> bool:
+    """Whether `path` is text that begins with a protocol, such as `s3://`."""
+    return isinstance(path, str) and "://" in path and _URL.match(path) is not None
+
+
+def is_glob(path: str) -> bool:
+    """Whether `path` holds a wildcard."""
+    return any(mark in path for mark in "*?[")
+
+
+as_file = require_file_name  # FORWARDER

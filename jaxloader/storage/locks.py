@@ -15,8 +15,8 @@ from jaxloader.storage.locations import Location
 
 UNFINISHED_NAME = "UNFINISHED"
 """The file that marks a folder as held, or as left half written."""
-NOTICE = b"jaxloader has not finished writing this folder. Run the same command again to go on.\n"
-LEASE = UNFINISHED_NAME + r"\.lease-([0-9]+)"
+UNFINISHED_NOTICE = b"jaxloader has not finished writing this folder. Run the same command again to go on.\n"
+LEASE_NAME_PATTERN = UNFINISHED_NAME + r"\.lease-([0-9]+)"
 
 HEARTBEAT_SECONDS = 2.0
 _MISSED_BEATS = 5
@@ -46,7 +46,7 @@ class Lock:
 @contextlib.contextmanager
 def locked(folder: Location) -> Iterator[Lock]:
     """Marks `folder` as unfinished and holds it. The mark stays until the holder deletes it."""
-    lock = Lock(folder, NOTICE + f"run {secrets.token_hex(16)}\n".encode())
+    lock = Lock(folder, UNFINISHED_NOTICE + f"run {secrets.token_hex(16)}\n".encode())
     with _lease(lock) if folder.remote else _flock(lock, folder.path):
         yield lock
 
@@ -89,7 +89,11 @@ def _lease(lock: Lock) -> Iterator[None]:
     Leases are numbered and created exclusively, so of two runs that find the last one dead only one goes on.
     """
     folder = lock.folder
-    old = {int(match[1]): match[0] for name in folder.names() if (match := re.fullmatch(LEASE, name))}
+    old = {
+        int(match[1]): match[0]
+        for name in folder.names()
+        if (match := re.fullmatch(LEASE_NAME_PATTERN, name))
+    }
     if old and _beating(folder / old[max(old)]):
         raise _taken(folder)
     name = f"{UNFINISHED_NAME}.lease-{max(old, default=0) + 1}"
@@ -123,3 +127,7 @@ def _beating(lease: Location) -> bool:
         if (now := lease.read()) != first:
             return now is not None
     return False
+
+
+NOTICE = UNFINISHED_NOTICE  # FORWARDER
+LEASE = LEASE_NAME_PATTERN  # FORWARDER

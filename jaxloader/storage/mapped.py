@@ -9,8 +9,7 @@ from typing import Any, cast
 import numpy as np
 
 from jaxloader.storage import memory
-from jaxloader.storage.extent import Extent
-from jaxloader.storage.files import LocalFile, MemoryFile
+from jaxloader.storage.files import Extent, LocalFile, MemoryFile
 from jaxloader.storage.paging import Paging
 from jaxloader.storage.watch import Watch
 

@@ -19,16 +19,16 @@ _SECRET_VARIABLES = ("AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY", "AWS_SESSION_
 _SHORTEST_SECRET = 4  # Hiding every "a" or "1" would leave nothing to read.
 
 
-def shown(url: str) -> str:
+def redact_url(url: str) -> str:
     """`url` without its login and its query string.
 
-    >>> shown("https://me:password@example.org/train.bin?signature=abc")
+    >>> redact_url("https://me:password@example.org/train.bin?signature=abc")
     'https://example.org/train.bin'
     """
     return _LOGIN.sub("", _QUERY.sub("", _WEB_QUERY.sub(r"\1", url)))
 
 
-def scrub(message: str, url: str = "", storage_options: Mapping[str, object] | None = None) -> str:
+def redact_message(message: str, url: str = "", storage_options: Mapping[str, object] | None = None) -> str:
     """`message` without any URL's login or query, nor the keys in `url`, the options or the environment.
 
     Raise the result outside the `except` block: `from None` hides the original, but still carries it.
@@ -38,7 +38,7 @@ def scrub(message: str, url: str = "", storage_options: Mapping[str, object] | N
         secrets.update(login[:-1].split(":", 1))
     query = url.partition("?")[2]
     secrets.update(value for part in query.split("&") if len(value := part.split("=", 1)[-1]) >= 8)
-    message = _AUTHORIZATION.sub("***", shown(message))
+    message = _AUTHORIZATION.sub("***", redact_url(message))
     spellings = {spell(s) for s in secrets for spell in (str, unquote, quote, quote_plus, _escaped)}
     for secret in sorted(spellings, key=len, reverse=True):
         if len(secret) >= _SHORTEST_SECRET:

@@ -9,8 +9,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import jaxloader as jl
-from jaxloader.records.csv_dialects import Dialect
-from jaxloader.records.csv_records import read_csv
+from jaxloader.records.csv_reader import Dialect, read_csv
 
 pytestmark = pytest.mark.filterwarnings("error")
 

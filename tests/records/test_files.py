@@ -9,7 +9,7 @@ import threading
 import pytest
 
 import jaxloader as jl
-from jaxloader.records import located
+from jaxloader.records import iter_records
 
 pytestmark = pytest.mark.filterwarnings("error")
 
@@ -31,7 +31,7 @@ def folder(tmp_path, monkeypatch):
 @pytest.mark.parametrize("given", ["data", "data/", "data/**", "d*/*", ["data/part*", "data/z/more.csv"]])
 def test_many_files_are_read_in_natural_order_and_each_record_keeps_its_place(folder, given):
     for records in (given, jl.load_records(given)):
-        assert [(record, place.number, str(place)) for record, place in located(records)] == [
+        assert [(record, place.number, str(place)) for record, place in iter_records(records)] == [
             (RECORDS[0], 0, "data/part2.jsonl, line 1"),
             (RECORDS[1], 1, "data/part2.jsonl, line 2"),
             (RECORDS[2], 2, "data/part10.jsonl.gz, line 2"),
@@ -44,9 +44,12 @@ def test_a_list_keeps_its_own_order(folder):
 
 
 def test_a_list_of_texts_is_not_taken_for_paths(folder):
-    assert [record for record, _ in located(["Tell me a story.", "Why?"])] == ["Tell me a story.", "Why?"]
+    assert [record for record, _ in iter_records(["Tell me a story.", "Why?"])] == [
+        "Tell me a story.",
+        "Why?",
+    ]
     with pytest.raises(FileNotFoundError, match=r"absent\.jsonl"):
-        located(["absent.jsonl"])
+        iter_records(["absent.jsonl"])
 
 
 def test_other_files_in_a_folder_are_left_out_and_told(folder):
@@ -76,7 +79,7 @@ def test_an_empty_file_among_many_only_warns(folder):
 def test_reading_goes_on_after_a_bad_line_which_keeps_its_number(folder):
     (folder / "part3.jsonl").write_text('{"text": oops}\n{"text": "x"}\n')
     errors = []
-    found = [(record["text"], place.number) for record, place in located("data", errors.append)]
+    found = [(record["text"], place.number) for record, place in iter_records("data", errors.append)]
     assert found == [("a", 0), ("b", 1), ("x", 3), ("c", 4), ("d", 5)]
     assert [str(error).partition(":")[0] for error in errors] == ["data/part3.jsonl, line 1"]
 
@@ -96,7 +99,7 @@ def test_a_url_is_read_and_named_without_its_secrets(folder):
     with http.server.ThreadingHTTPServer(("127.0.0.1", 0), handler) as server:
         threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
         root = f"http://127.0.0.1:{server.server_port}"
-        found = list(located([f"{root}/part10.jsonl.gz?token=secret", f"{root}/odd.csv?download=true"]))
+        found = list(iter_records([f"{root}/part10.jsonl.gz?token=secret", f"{root}/odd.csv?download=true"]))
         server.shutdown()
     assert [record for record, _ in found] == [RECORDS[2], {"body": "x|y"}, {"body": "z"}]
     assert str(found[0][1]).startswith(f"{root}/part10.jsonl.gz") and "secret" not in str(found[0][1])

@@ -21,7 +21,7 @@ import pyarrow.parquet as pq
 import pytest
 
 import jaxloader as jl
-from jaxloader.records import limits, located, stream_text, unpack
+from jaxloader.records import iter_records, limits, read_content, stream_text
 from tests.records.streaming import stream_records
 
 pytestmark = pytest.mark.filterwarnings("error")
@@ -199,7 +199,7 @@ def test_compressed_files_and_pipes_read_alike(load, kind, compress):
 def test_decompression_is_exact_across_chunks(kind):
     data = random.Random(0).randbytes(300_000) + bytes(2_000_000)
     file = io.BytesIO(COMPRESSORS[kind](data) * 2)
-    assert b"".join(unpack(file, "data").blocks) == data * 2
+    assert b"".join(read_content(file, "data").blocks) == data * 2
     assert not file.closed
 
 
@@ -364,7 +364,7 @@ def test_parquet_keeps_types_and_names_a_bad_row(load, sift, monkeypatch):
     records = [{"messages": [{"role": "user", "content": None}], "ids": [1, 2], "score": 0.5}]
     loaded = load(parquet(records))
     assert loaded == records
-    assert str(next(located(loaded))[1]).endswith("data, record 0")
+    assert str(next(iter_records(loaded))[1]).endswith("data, record 0")
 
     monkeypatch.setattr(limits, "MAX_CHARACTERS", 100)
     texts = pa.array([b"good", b"\xff", b"a" * 200, b"fine"]).view(pa.string())

@@ -10,7 +10,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import jaxloader as jl
-from jaxloader.records import json_values, limits, located, text_field
+from jaxloader.records import iter_records, json_scanner, limits, text_field
 from tests.records.streaming import stream_records
 
 pytestmark = pytest.mark.filterwarnings("error")
@@ -37,7 +37,7 @@ def test_records_and_lines_do_not_depend_on_where_chunks_end(records, layout, in
     parts = [json.dumps(record, indent=indent, ensure_ascii=escape) for record in records]
     text = layout.format(("\n// note\n" if layout == "{}" else "\n,\n").join(parts)).replace("\n", newline)
     lines = [1 + sum(part.count("\n") + 2 for part in parts[:i]) for i in range(len(parts))]
-    with mock.patch.multiple(json_values, BLOCK=size, _MARGIN=20):
+    with mock.patch.multiple(json_scanner, BLOCK_BYTES=size, _MARGIN=20):
         found = list(stream_records(io.BytesIO(text.encode()), "data"))
     assert [record for record, _ in found] == records
     assert [(place.number, place.line) for _, place in found] == list(enumerate(lines))
@@ -117,9 +117,9 @@ def test_an_object_of_columns_is_read_with_a_warning(load):
     "spelling", ["42", "3.10", "1e3", "1.0", "-0.50", "1E400", "9" * 50, "0." + "3" * 30]
 )
 def test_a_number_used_as_text_keeps_its_spelling(load, spelling):
-    [(record, place)] = located(load(f'{{"output": {spelling}}}'))
+    [(record, place)] = iter_records(load(f'{{"output": {spelling}}}'))
     assert text_field(record, place, "output") == spelling
-    [(line, _), _] = located(load(f'{{"m": [{{"output": {spelling}}}]}}\n{A}'))
+    [(line, _), _] = iter_records(load(f'{{"m": [{{"output": {spelling}}}]}}\n{A}'))
     assert text_field(line["m"][0], place, "output") == spelling
     assert record == {"output": json.loads(spelling)}
 

@@ -11,7 +11,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import jaxloader as jl
-from jaxloader.records import located, nested
+from jaxloader.records import iter_records, parse_nested
 
 TEXTS = st.text("ab ,;|:'\"\\\n\r\t[]{}()é😀", min_size=1, max_size=8).filter(str.strip) | st.sampled_from(
     ["None", "nan", "array([1 2])", "...", "[1]", "dtype=object)"]
@@ -75,7 +75,7 @@ def every_format(chats, folder, pandas):
 @given(CHATS)
 def test_nested_values_come_back_from_every_writer(tmp_path, needs, chats):
     for name, records in every_format(chats, tmp_path, needs("pandas")):
-        found = [nested(record["messages"]) for record, _ in located(records)]
+        found = [parse_nested(record["messages"]) for record, _ in iter_records(records)]
         assert found == [chat["messages"] for chat in chats], name
 
 
@@ -103,7 +103,7 @@ def test_hugging_face_datasets_lose_their_padding(needs):
     dataset = needs("datasets").Dataset.from_list(PADDED)
     assert dataset[0]["calls"][0]["arguments"] == {"a": "x", "b": None}
     for records in (dataset, dataset.to_iterable_dataset(), dataset.with_format("numpy")):
-        assert [record for record, _ in located(records)] == PADDED
+        assert [record for record, _ in iter_records(records)] == PADDED
 
 
 @pytest.mark.slow
@@ -114,7 +114,9 @@ def test_a_null_in_a_column_of_the_json_type_was_meant(needs, tmp_path):
     dataset = datasets.Dataset.from_list(records, features)
     dataset.to_parquet(tmp_path / "a.parquet")
     assert (
-        [record for record, _ in located(dataset)] == jl.load_records(tmp_path / "a.parquet") == list(dataset)
+        [record for record, _ in iter_records(dataset)]
+        == jl.load_records(tmp_path / "a.parquet")
+        == list(dataset)
     )
     assert jl.load_records(tmp_path / "a.parquet")[0]["tools"] == records[0]["tools"]
 
@@ -122,7 +124,7 @@ def test_a_null_in_a_column_of_the_json_type_was_meant(needs, tmp_path):
 def test_a_null_in_json_or_in_plain_records_is_kept(load, needs):
     records = [{"call": {"a": None}}]
     assert load(json.dumps(records)) == records
-    assert [record for record, _ in located(needs("pandas").DataFrame(records))] == records
+    assert [record for record, _ in iter_records(needs("pandas").DataFrame(records))] == records
 
 
 @pytest.mark.parametrize(
@@ -140,13 +142,13 @@ def test_a_frame_from_arrow_keeps_floats_and_integers_apart(needs, arguments):
     needs("pandas")
     records = [{"calls": [{"arguments": each}]} for each in arguments]
     frame = pa.Table.from_pylist(records).to_pandas()
-    assert json.dumps([record for record, _ in located(frame)]) == json.dumps(records)
+    assert json.dumps([record for record, _ in iter_records(frame)]) == json.dumps(records)
 
 
 def test_a_cell_without_padding_keeps_its_floats():
     cell = np.array([{"role": "assistant", "arguments": {"heat": 1.0}}, {"role": "user", "arguments": None}])
     for saved in (cell, str(cell)):
-        assert json.dumps(nested(saved)[0]["arguments"]) == '{"heat": 1.0}'
+        assert json.dumps(parse_nested(saved)[0]["arguments"]) == '{"heat": 1.0}'
 
 
 def test_only_a_message_keeps_its_null_text():
@@ -154,7 +156,7 @@ def test_only_a_message_keeps_its_null_text():
         {"turns": [{"from": "gpt", "value": None, "arguments": {"from": "Oslo"}}]},
         {"turns": [{"from": "gpt", "value": "a", "arguments": {"from": "km", "value": "3"}}]},
     ]
-    assert [record for record, _ in located(pa.Table.from_pylist(records))] == records
+    assert [record for record, _ in iter_records(pa.Table.from_pylist(records))] == records
 
 
 def test_a_map_is_read_as_a_dict(tmp_path):
@@ -172,8 +174,8 @@ def test_a_map_is_read_as_a_dict(tmp_path):
 def test_a_printed_array_is_its_list(value):
     array = np.array(value)
     for saved in (str(array), str(list(array)), str(value), json.dumps(value).encode(), array):
-        assert nested(saved) == value
-    assert nested(str({"a": array})) == {"a": value}
+        assert parse_nested(saved) == value
+    assert parse_nested(str({"a": array})) == {"a": value}
 
 
 @pytest.mark.parametrize(
@@ -195,11 +197,11 @@ def test_a_printed_array_is_its_list(value):
     ids=lambda text: text[:20],
 )
 def test_text_that_is_no_list_stays_text(text):
-    assert nested(text, "here") == text
+    assert parse_nested(text, "here") == text
 
 
 def test_an_array_that_numpy_shortened_is_refused():
     printed = str(np.arange(2000))
-    assert nested(printed) == printed
+    assert parse_nested(printed) == printed
     with pytest.raises(jl.DataError, match=r"^here is a list that NumPy printed with '\.\.\.'"):
-        nested(printed, "here")
+        parse_nested(printed, "here")

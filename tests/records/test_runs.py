@@ -11,7 +11,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import jaxloader as jl
-from jaxloader.records import read_runs, unpack
+from jaxloader.records import read_batches, read_content
 
 pytestmark = pytest.mark.filterwarnings("error")
 
@@ -27,7 +27,9 @@ BAD = ['{"text": "a", "text": "b"}', '{"text": "\\ud83d"}', '{"text": oops}', "7
 
 def tables(data, size, fields=None):
     """Parsed from the last to the first, and from pickles, as other processes might."""
-    runs = [pickle.dumps(run) for run in read_runs(unpack(io.BytesIO(data), "data"), fields, size=size)]
+    runs = [
+        pickle.dumps(run) for run in read_batches(read_content(io.BytesIO(data), "data"), fields, size=size)
+    ]
     return [pickle.loads(run).read() for run in reversed(runs)][::-1]
 
 

@@ -7,7 +7,7 @@ import pytest
 
 import jaxloader as jl
 from jaxloader import DataError, load_tokens
-from jaxloader.storage.locating import locate
+from jaxloader.storage.discovery import locate
 from tests.corpus.writers import FORMATS, random_ends, write, write_folder
 from tests.storage.samples import ENDS, IDS, SECRET, assert_same, everything_said
 

@@ -12,12 +12,12 @@ import numpy as np
 import pytest
 
 from jaxloader import load_tokens
-from jaxloader.storage.remote import objects
+from jaxloader.storage.remote import files
 from tests.storage.samples import IDS, ROWS, rows
 
 
 def test_the_cache_downloads_each_version_once(server, site, remote, tmp_path, monkeypatch):
-    monkeypatch.setattr(objects, "LARGEST_REQUEST", 30_000)
+    monkeypatch.setattr(files, "LARGEST_REQUEST", 30_000)
     server.faults = iter([None, "cut", "short"] * 4)
     first = remote.open(cache_dir=tmp_path / "cache")
     server.always(None)

@@ -11,10 +11,9 @@ import fsspec
 import pytest
 
 from jaxloader.storage import locks
-from jaxloader.storage.files import Request, fill
-from jaxloader.storage.locating import locate, locate_all
+from jaxloader.storage.discovery import list_files, locate, locate_all, walk
+from jaxloader.storage.files import ReadRequest, fill
 from jaxloader.storage.locations import Location
-from jaxloader.storage.walking import files_at, walk
 
 CONTENT = bytes(range(256)) * 40
 NAMES = [
@@ -68,9 +67,9 @@ def relative(site, locations):
 def test_a_file_is_read_whole_by_range_and_as_a_stream(place):
     folder = place.at()
     for location in (folder / "a b+c&é.bin", pickle.loads(pickle.dumps(folder / "2.bin"))):
-        assert location.read() == CONTENT and location.facts().size == len(CONTENT)
+        assert location.read() == CONTENT and location.info().size == len(CONTENT)
         file, targets = location.file(), [bytearray(7), bytearray(3000)]
-        fill([Request(file, 9000, memoryview(targets[0])), Request(file, 1, memoryview(targets[1]))])
+        fill([ReadRequest(file, 9000, memoryview(targets[0])), ReadRequest(file, 1, memoryview(targets[1]))])
         assert targets == [CONTENT[9000:9007], CONTENT[1:3001]]
         assert (file.read(len(CONTENT) - 2, 9), file.read(len(CONTENT), 9)) == (CONTENT[-2:], b"")
         with location.open() as stream:
@@ -86,16 +85,16 @@ def test_what_is_absent_is_told_from_what_is_there(place):
     assert (folder / "2.bin").is_file() and not (folder / "inner").is_file() and not folder.is_file()
     absent = folder / "absent"
     assert absent.read() is None and not absent.exists() and absent.names() == []
-    for use in (Location.facts, Location.file, Location.open):
+    for use in (Location.info, Location.file, Location.open):
         with pytest.raises(FileNotFoundError, match="absent"):
             use(absent)
 
 
 def test_a_new_version_is_seen_and_an_open_file_never_reads_it(place):
     location = place.at("2.bin")
-    file, before = location.file(), location.facts()
+    file, before = location.file(), location.info()
     place.filesystem.pipe(f"{place.root}/2.bin", CONTENT[1:])
-    assert location.facts().version != before.version and location.read() == CONTENT[1:]
+    assert location.info().version != before.version and location.read() == CONTENT[1:]
     with pytest.raises(ValueError, match=r"2\.bin changed"):
         file.read(0, 5)
 
@@ -134,22 +133,22 @@ def test_files_folders_and_globs_stand_for_the_same_files_everywhere(place):
     }
     given = [f"{place.url}/{pattern}" for pattern in [*expected, "*.npy", "absent"]]
     *found, unmatched, absent = locate_all(given, place.options)
-    assert [relative(place, files_at(each)) for each in found] == list(expected.values())
+    assert [relative(place, list_files(each)) for each in found] == list(expected.values())
     for each in (unmatched, absent):
         with pytest.raises(FileNotFoundError, match="There is no file at"):
-            files_at(each)
+            list_files(each)
 
 
 @lists
 def test_a_file_appears_whole_or_not_at_all(place):
     folder = place.at("new")
-    with folder.draft() as draft:
+    with folder.temporary_file() as draft:
         draft.write(b"never published")
-    with folder.draft() as draft:
+    with folder.temporary_file() as draft:
         draft.write(b"first")
         assert folder.names() == []
         (folder / "a").publish(draft, replace=False)
-    with folder.draft() as draft, pytest.raises(FileExistsError, match="That file was kept"):
+    with folder.temporary_file() as draft, pytest.raises(FileExistsError, match="That file was kept"):
         (folder / "a").publish(draft, replace=False)
     assert place.filesystem.cat_file(f"{place.root}/new/a") == b"first"
     (folder / "a").write(b"second")
@@ -179,7 +178,7 @@ def test_a_walk_follows_links_but_not_back_up(tmp_path):
     (tmp_path / "other/x").touch()
     (tmp_path / "data/inner/up").symlink_to(tmp_path / "data")
     (tmp_path / "data/link").symlink_to(tmp_path / "other")
-    assert [str(file) for file in files_at(locate(tmp_path / "data"))] == [f"{tmp_path}/data/link/x"]
+    assert [str(file) for file in list_files(locate(tmp_path / "data"))] == [f"{tmp_path}/data/link/x"]
 
 
 def test_a_file_whose_bytes_did_not_reach_the_disk_is_not_published(tmp_path, monkeypatch):

@@ -12,9 +12,8 @@ import numpy as np
 import pytest
 
 from jaxloader import DataError, load_tokens
-from jaxloader.storage.locating import locate, locate_all
-from jaxloader.storage.remote import concurrency, connection, web
-from jaxloader.storage.walking import files_at
+from jaxloader.storage.discovery import list_files, locate, locate_all
+from jaxloader.storage.remote import concurrency, connection, http
 from tests.corpus.writers import write
 from tests.storage.samples import ENDS, IDS, ROWS, STARTS, everything_said, rows
 from tests.storage.web_server import PAGE
@@ -68,7 +67,7 @@ def test_a_notice_that_stays_is_an_error_wherever_the_bytes_would_go(server, sit
         lambda: load_tokens(url, "uint16")[:],
         lambda: load_tokens(url, "uint16", cache_dir=tmp_path / "whole")[:],
         lambda: load_tokens(url, "uint16", cache_dir=tmp_path / "pages", cache_limit=10**6)[:],
-        lambda: files_at(*locate_all([url]))[0].read(),
+        lambda: list_files(*locate_all([url]))[0].read(),
         lambda: locate(url).open().read(),
     ):
         server.faults = itertools.chain([usually] * (2 if usually else 1), itertools.repeat(notice))
@@ -177,7 +176,7 @@ def test_a_listing_of_gcs_is_retried_by_us_alone(server, pauses):
 
 
 def test_a_stalled_connection_times_out(server, remote, monkeypatch):
-    monkeypatch.setattr(web, "SILENCE", 0.1)
+    monkeypatch.setattr(http, "SILENCE", 0.1)
     monkeypatch.setattr(connection, "ATTEMPTS", 2)
     server.always("stall")
     with pytest.raises(OSError, match=r"(?i)a\.bin.*timeout"):
@@ -212,7 +211,7 @@ def test_denied_access_is_a_permission_error(server, remote, status):
         with pytest.raises(PermissionError, match="credentials"):
             locate(remote.url, remote.storage_options).names()
         with pytest.raises(PermissionError, match="credentials"):  # And not a folder left out in silence.
-            files_at(*locate_all([remote.url], remote.storage_options))
+            list_files(*locate_all([remote.url], remote.storage_options))
 
 
 @pytest.mark.parametrize("fault", ["drop", "cut", "short", 500, 403, 400])

@@ -12,7 +12,7 @@ import pytest
 
 import jaxloader as jl
 from jaxloader.storage import locks
-from jaxloader.storage.locating import locate
+from jaxloader.storage.discovery import locate
 from jaxloader.storage.remote import urls
 from tests.prepare.support import (
     as_jsonl,

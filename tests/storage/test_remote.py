@@ -12,9 +12,9 @@ import pytest
 from jaxloader import DataError, load_tokens
 from jaxloader.corpus import index
 from jaxloader.corpus.corpus import store_of
+from jaxloader.storage.discovery import locate
 from jaxloader.storage.files import LocalFile
-from jaxloader.storage.locating import locate
-from jaxloader.storage.remote import objects
+from jaxloader.storage.remote import files
 from tests.corpus.writers import FORMATS, write, write_folder
 from tests.storage.samples import ENDS, IDS, ROWS, SECRET, STARTS, Remote, assert_same, google_token, rows
 from tests.storage.web_server import serving, version_of
@@ -66,7 +66,7 @@ def test_a_server_that_ignores_ranges_serves_small_files_and_large_ones_need_a_c
     server.requests.clear()
     assert np.array_equal(rows(corpus), ROWS)
     assert len(server.requests) == 1
-    monkeypatch.setattr(objects, "MOST_SKIPPED", 1000)
+    monkeypatch.setattr(files, "MOST_SKIPPED", 1000)
     with pytest.raises(DataError, match="without cache_limit"):
         load_tokens(url, cache_dir=tmp_path / "cache", cache_limit=10**6)
     with pytest.raises(DataError, match="cache_dir="):

@@ -7,7 +7,7 @@ import pytest
 import jaxloader as jl
 from jaxloader import DataError, load_tokens
 from jaxloader.corpus.corpus import store_of
-from jaxloader.storage.redaction import scrub, shown
+from jaxloader.storage.redaction import redact_message, redact_url
 from tests.corpus.writers import write
 from tests.storage.samples import ENDS, IDS, everything_said
 
@@ -56,13 +56,13 @@ def test_a_login_and_a_signature_reach_the_server_and_nothing_else(server, site,
     ],
 )
 def test_urls_are_shown_without_secrets(url, public):
-    assert shown(url) == public
+    assert redact_url(url) == public
 
 
 def test_scrubbing_covers_nested_options_and_the_environment(monkeypatch):
     monkeypatch.setenv("AWS_ACCESS_KEY_ID", "FROMTHEENV")
     options = {"client_kwargs": {"aws_secret_access_key": "a/b+cdef", "region_name": "north"}}
-    assert scrub("FROMTHEENV a/b+cdef a%2Fb%2Bcdef north", "", options) == "*** *** *** north"
+    assert redact_message("FROMTHEENV a/b+cdef a%2Fb%2Bcdef north", "", options) == "*** *** *** north"
 
 
 @pytest.mark.parametrize("password", ["hush#word", "hush?word", "hush/word", "a[hush]word"])

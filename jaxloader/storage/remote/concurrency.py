@@ -48,7 +48,7 @@ async def concurrently(
             each.cancel()
 
 
-class Hedge:
+class RequestHedger:
     """Drops a request that takes far longer than the others of its read, and makes it again.
 
     A read is as slow as its slowest request, and a slow answer is seldom slow twice. A tenth of `count`
@@ -61,7 +61,7 @@ class Hedge:
         self._took: deque[int] = deque(maxlen=64)
         self._running: dict[asyncio.Timeout, tuple[int, int]] = {}
 
-    def __enter__(self) -> "Hedge":
+    def __enter__(self) -> "RequestHedger":
         self._timer = asyncio.get_running_loop().call_later(_TICK, self._tick)
         return self
 

@@ -9,12 +9,12 @@ from collections.abc import Awaitable, Callable
 from typing import TypeVar
 
 from jaxloader.errors import DataError
-from jaxloader.storage.redaction import shown
+from jaxloader.storage.redaction import redact_url
 from jaxloader.storage.remote.driver import Address, Driver, Settings
-from jaxloader.storage.remote.faults import Throttled, may_pass, safe_error
+from jaxloader.storage.remote.errors import ThrottledError, is_retryable, redacted_error
 from jaxloader.storage.remote.gcs import GcsDriver
+from jaxloader.storage.remote.http import WebDriver
 from jaxloader.storage.remote.s3 import S3Driver
-from jaxloader.storage.remote.web import WebDriver
 from jaxloader.terminal import warn
 
 DRIVERS = {
@@ -63,9 +63,9 @@ class Connection:
         given = self._options.get("endpoint_url") or (self._options.get("client_kwargs") or {}).get(
             "endpoint_url"
         )
-        return shown(str(given or os.environ.get("AWS_ENDPOINT_URL", "")))
+        return redact_url(str(given or os.environ.get("AWS_ENDPOINT_URL", "")))
 
-    async def persist(
+    async def with_retries(
         self, name: str, address: Address, attempt: Callable[[], Awaitable[T]], *, denials: int = 0
     ) -> T:
         """The result of `attempt`, tried again after any failure that may pass, and after so many `denials`."""
@@ -78,9 +78,11 @@ class Connection:
             except DataError:
                 raise
             except Exception as error:
-                failure = safe_error(error, url, self._options)
-                asked = error.seconds if isinstance(error, Throttled) else None
-                if not may_pass(error) and not (isinstance(failure, PermissionError) and failures < denials):
+                failure = redacted_error(error, url, self._options)
+                asked = error.seconds if isinstance(error, ThrottledError) else None
+                if not is_retryable(error) and not (
+                    isinstance(failure, PermissionError) and failures < denials
+                ):
                     break
             # Jitter keeps the hosts of a run from coming back all at once.
             pause = min(FIRST_PAUSE * 2 ** min(number, 20) / 2, LONGEST_PAUSE) * _jitter.uniform(0.5, 1)

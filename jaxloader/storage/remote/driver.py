@@ -7,8 +7,8 @@ from collections.abc import Awaitable, Callable, Mapping
 from typing import Any, NamedTuple
 
 from jaxloader.extras import require
-from jaxloader.storage.locations import Facts
-from jaxloader.storage.remote.faults import safe_error
+from jaxloader.storage.locations import FileInfo
+from jaxloader.storage.remote.errors import redacted_error
 
 CONNECTIONS = 160
 """How many requests to one server are in flight at once. At 30 to 50 ms each, they keep the loop's thread busy."""
@@ -30,10 +30,10 @@ class Address(NamedTuple):
     """The version that the user's URL asks for."""
 
 
-class Answer(NamedTuple):
+class Response(NamedTuple):
     """What came back for a range. It may be other bytes than were asked for."""
 
-    facts: Facts
+    info: FileInfo
     """Of the object that it is from. The size is -1 if it states none."""
     start: int
     stop: int | None
@@ -46,7 +46,7 @@ class Answer(NamedTuple):
 
 
 class Driver:
-    """Its reads state no version, so the caller asks for `facts` after them."""
+    """Its reads state no version, so the caller asks for `info` after them."""
 
     package = "fsspec"
     versioned_reads = False
@@ -64,7 +64,7 @@ class Driver:
             self._exactly = {"cache_type": "none"} if inherited and not self.filesystem.async_impl else {}
             return
         except Exception as error:
-            failure = safe_error(error, url, options)
+            failure = redacted_error(error, url, options)
         raise failure
 
     async def call(self, method: str, *args: object, **options: object) -> Any:
@@ -73,11 +73,11 @@ class Driver:
             return await getattr(self.filesystem, f"_{method}")(*args, **options)
         return await asyncio.to_thread(getattr(self.filesystem, method), *args, **options)
 
-    async def facts(self, address: Address) -> Facts | None:
+    async def info(self, address: Address) -> FileInfo | None:
         """None for a folder."""
-        return facts_from(await self.call("info", address.path))
+        return info_from_entry(await self.call("info", address.path))
 
-    async def get(self, address: Address, version: str | None, start: int, stop: int) -> Answer:
+    async def get(self, address: Address, version: str | None, start: int, stop: int) -> Response:
         """Asks for the bytes from `start` to `stop`, of `version` if the service takes one."""
         data = await self.call("cat_file", address.path, start=start, end=stop, **self._exactly)
         if len(data) != stop - start:
@@ -87,7 +87,7 @@ class Driver:
         async def read(count: int) -> bytes:
             return body.read(count)
 
-        return Answer(Facts(-1, None), start, stop, read, body.close)
+        return Response(FileInfo(-1, None), start, stop, read, body.close)
 
     async def upload(self, local: str, path: str) -> None:
         """Sends a large local file, in parts."""
@@ -100,8 +100,8 @@ def most_connections() -> int:
     return CONNECTIONS if files == resource.RLIM_INFINITY else min(CONNECTIONS, files // 4)
 
 
-def facts_from(info: Entry) -> Facts | None:
+def info_from_entry(info: Entry) -> FileInfo | None:
     """None for a folder, or for an empty object whose name ends in a slash, which only marks one."""
     if info["type"] == "directory" or (info["name"].endswith("/") and not info["size"]):
         return None
-    return Facts(int(info["size"]), next((str(info[key]) for key in _VERSION_KEYS if info.get(key)), None))
+    return FileInfo(int(info["size"]), next((str(info[key]) for key in _VERSION_KEYS if info.get(key)), None))

@@ -6,10 +6,10 @@ import types
 from typing import TYPE_CHECKING, Any
 from urllib.parse import quote
 
-from jaxloader.storage.locations import Facts
-from jaxloader.storage.remote import web
-from jaxloader.storage.remote.driver import Address, Answer, Driver, Settings
-from jaxloader.storage.remote.faults import fault_of
+from jaxloader.storage.locations import FileInfo
+from jaxloader.storage.remote import http
+from jaxloader.storage.remote.driver import Address, Driver, Response, Settings
+from jaxloader.storage.remote.errors import error_for_status
 
 if TYPE_CHECKING:
     import aiohttp
@@ -20,11 +20,11 @@ class GcsDriver(Driver):
     versioned_reads = True
 
     def __init__(self, url: str, options: Settings) -> None:
-        session = {**web.proxy_settings(), **(options.get("session_kwargs") or {})}
+        session = {**http.proxy_settings(), **(options.get("session_kwargs") or {})}
         super().__init__(url, {**options, "session_kwargs": session})
         filesystem = self.filesystem
         if options.get("requests_timeout") is None:  # Older releases of gcsfs would wait for ever.
-            filesystem.requests_timeout = session.get("timeout") or web.timeout()
+            filesystem.requests_timeout = session.get("timeout") or http.timeout()
         self._payer = filesystem._get_params({}).get("userProject")
         # Only we retry. gcsfs has no setting for that, but wraps the one method that makes requests.
         if once := getattr(filesystem._request, "__wrapped__", None):
@@ -36,7 +36,7 @@ class GcsDriver(Driver):
         except Exception as error:
             raise _reworded(error) from None
 
-    async def facts(self, address: Address) -> Facts | None:
+    async def info(self, address: Address) -> FileInfo | None:
         # `info` would list the bucket as well, which costs ten times a read and takes another permission.
         if not address.path.partition("/")[2]:
             return None
@@ -44,17 +44,17 @@ class GcsDriver(Driver):
             body = await reply.read()
         try:
             stated = json.loads(body)
-            facts = Facts(int(stated["size"]), stated.get("generation"))
+            info = FileInfo(int(stated["size"]), stated.get("generation"))
         except (ValueError, LookupError, TypeError):
             raise ConnectionError("the server's answer does not describe an object") from None
-        web.refuse_encoded(stated.get("contentEncoding"), address.path)
-        return facts
+        http.refuse_encoded(stated.get("contentEncoding"), address.path)
+        return info
 
-    async def get(self, address: Address, version: str | None, start: int, stop: int) -> Answer:
+    async def get(self, address: Address, version: str | None, start: int, stop: int) -> Response:
         # Unless gzip is accepted, GCS unpacks an object that is stored so, and sends all of it.
-        headers = {**web.range_header(start, stop), "Accept-Encoding": "gzip"}
+        headers = {**http.range_header(start, stop), "Accept-Encoding": "gzip"}
         reply = await self._send(Address(address.path, address.pinned or version), headers, media=True)
-        return web.answer_of(
+        return http.parse_response(
             reply.status, reply.headers, reply.content.read, reply.release, ("x-goog-generation",)
         )
 
@@ -67,7 +67,7 @@ class GcsDriver(Driver):
         except Exception as error:
             raise _reworded(error) from None
         url = _url(filesystem._location, address, media, self._payer)
-        return await web.send(
+        return await http.send(
             await filesystem._set_session(),
             url,
             busy=True,
@@ -90,4 +90,4 @@ def _url(endpoint: str, address: Address, media: bool, payer: str | None) -> obj
 def _reworded(error: Exception) -> Exception:
     """An error of gcsfs's, as the kind that its status has."""
     status = 403 if str(error).startswith("Forbidden") else getattr(error, "code", None)
-    return fault_of(status, f"({error})", busy=True) if isinstance(status, int) else error
+    return error_for_status(status, f"({error})", busy=True) if isinstance(status, int) else error

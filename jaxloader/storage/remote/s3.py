@@ -6,10 +6,10 @@ import ssl
 import time
 from typing import Any
 
-from jaxloader.storage.locations import Facts
-from jaxloader.storage.remote import web
-from jaxloader.storage.remote.driver import Address, Answer, Settings, most_connections
-from jaxloader.storage.remote.faults import Rejection, fault_of
+from jaxloader.storage.locations import FileInfo
+from jaxloader.storage.remote import http
+from jaxloader.storage.remote.driver import Address, Response, Settings, most_connections
+from jaxloader.storage.remote.errors import RequestRejectedError, error_for_status
 
 _LINK_SECONDS = 600
 _REFUSALS_BORNE = 128
@@ -36,7 +36,7 @@ _PLAIN_CLIENT = {
 _OWN_SIGNATURE = re.compile(r"\w+://(arn:|[^/]*--xa?-s3(/|$))", re.IGNORECASE)
 
 
-class S3Driver(web.HttpDriver):
+class S3Driver(http.HttpDriver):
     """Where a link is refused botocore tries next, so it has the last word on access."""
 
     package = "s3fs"
@@ -46,7 +46,7 @@ class S3Driver(web.HttpDriver):
         config = {
             "max_pool_connections": most_connections(),
             "retries": {"total_max_attempts": 1},  # Only we retry.
-            "read_timeout": web.SILENCE,
+            "read_timeout": http.SILENCE,
             **({"signature_version": "s3v4"} if ordinary else {}),  # Links are otherwise signed the old way.
             **(options.get("config_kwargs") or {}),
         }
@@ -58,7 +58,7 @@ class S3Driver(web.HttpDriver):
             and set(given.get("client_kwargs") or ()) <= _PLAIN_CLIENT
             and "config_kwargs" not in options
         )
-        self._web = _link_driver() if ordinary and plain and not web.proxy_settings() else None
+        self._web = _link_driver() if ordinary and plain and not http.proxy_settings() else None
         self._links: dict[Address, tuple[Address, float]] = {}
         self._refusals = 0
 
@@ -71,29 +71,29 @@ class S3Driver(web.HttpDriver):
                 raise
             reply, said = response["ResponseMetadata"], response["Error"]
             if reply["HTTPStatusCode"] == 416:
-                raise web.PastTheEnd("the server has no such bytes") from None
+                raise http.RangeNotSatisfiableError("the server has no such bytes") from None
             status = 408 if said.get("Code") == "RequestTimeout" else reply["HTTPStatusCode"]  # It is a 400.
             detail = f"{said.get('Message')} ({said.get('Code')})"
-            raise fault_of(status, detail, reply["HTTPHeaders"].get("retry-after")) from None
+            raise error_for_status(status, detail, reply["HTTPHeaders"].get("retry-after")) from None
 
-    async def facts(self, address: Address) -> Facts | None:
-        return await super().facts(address) if self.filesystem.split_path(address.path)[1] else None
+    async def info(self, address: Address) -> FileInfo | None:
+        return await super().info(address) if self.filesystem.split_path(address.path)[1] else None
 
-    async def get(self, address: Address, version: str | None, start: int, stop: int) -> Answer:
+    async def get(self, address: Address, version: str | None, start: int, stop: int) -> Response:
         # Links that are refused again and again where botocore is not are of no use with this service.
         if self._web and self._refusals < _REFUSALS_BORNE:
             try:
                 answer = await self._web.get(await self._link(address), None, start, stop)
                 self._refusals = 0
                 return answer
-            except (PermissionError, Rejection, ssl.SSLError):
+            except (PermissionError, RequestRejectedError, ssl.SSLError):
                 self._links.pop(address, None)
         bucket, key, _ = self.filesystem.split_path(address.path)
-        asked = {"Bucket": bucket, "Key": key, **_version(address), **web.range_header(start, stop)}
+        asked = {"Bucket": bucket, "Key": key, **_version(address), **http.range_header(start, stop)}
         reply = await self.call("call_s3", "get_object", **asked)
         head, body = reply["ResponseMetadata"], reply["Body"]
         self._refusals += 1
-        return web.answer_of(head["HTTPStatusCode"], head["HTTPHeaders"], body.read, body.close)
+        return http.parse_response(head["HTTPStatusCode"], head["HTTPHeaders"], body.read, body.close)
 
     async def _link(self, address: Address) -> Address:
         link, renewal = self._links.get(address, (address, 0.0))
@@ -110,10 +110,10 @@ def _version(address: Address) -> dict[str, str]:
     return {"VersionId": address.pinned} if address.pinned else {}
 
 
-def _link_driver() -> web.WebDriver | None:
+def _link_driver() -> http.WebDriver | None:
     """Trusts the same certificates as botocore has been told to."""
     try:
         trust = ssl.create_default_context(cafile=os.environ.get("AWS_CA_BUNDLE") or None)
     except OSError:
         return None
-    return web.WebDriver("https://", {"allow_redirects": False, "ssl": trust})
+    return http.WebDriver("https://", {"allow_redirects": False, "ssl": trust})

@@ -13,7 +13,7 @@ from xopen import xopen
 
 from jaxloader.errors import DataError
 
-BLOCK = 1 << 18
+BLOCK_BYTES = 1 << 18
 _MAX_LAYERS = 2  # A server may compress a compressed file again.
 _MAGIC = {
     "gzip": rb"\x1f\x8b",
@@ -23,7 +23,7 @@ _MAGIC = {
 }
 
 
-class Content(NamedTuple):
+class FileContent(NamedTuple):
     """What a file holds, to be read once."""
 
     name: str
@@ -35,9 +35,9 @@ class Content(NamedTuple):
     """The file itself, unless it is compressed."""
 
 
-def unpack(file: IO[bytes], name: str) -> Content:
+def read_content(file: IO[bytes], name: str) -> FileContent:
     """The content of `file`, which is left open. Compressed data that is damaged raises `DataError`."""
-    content = _content(name, iter(functools.partial(_read_fully, file, BLOCK), b""), file)
+    content = _content(name, iter(functools.partial(_read_fully, file, BLOCK_BYTES), b""), file)
     for _ in range(_MAX_LAYERS):
         if kind := next((kind for kind, magic in _MAGIC.items() if re.match(magic, content.head)), None):
             content = _content(name, _decompressed(BlockFile(content.blocks), kind, name), None)
@@ -65,9 +65,9 @@ class BlockFile(io.RawIOBase):
         return size
 
 
-def _content(name: str, blocks: Iterator[bytes], plain: IO[bytes] | None) -> Content:
+def _content(name: str, blocks: Iterator[bytes], plain: IO[bytes] | None) -> FileContent:
     head = next(blocks, b"")
-    return Content(name, head, itertools.chain([head], blocks), plain)
+    return FileContent(name, head, itertools.chain([head], blocks), plain)
 
 
 def _read_fully(file: Any, size: int) -> bytes:
@@ -84,7 +84,7 @@ def _decompressed(packed: Any, kind: str, name: str) -> Iterator[bytes]:
             file = xopen(packed, "rb", threads=0, format="gz" if kind == "gzip" else "zst")
         else:
             file = BlockFile(_streams(packed, kind))  # type: ignore[assignment]
-        yield from iter(functools.partial(file.read, BLOCK), b"")
+        yield from iter(functools.partial(file.read, BLOCK_BYTES), b"")
     except Exception as error:  # Each decompressor has errors of its own.
         if packed.failed:
             raise
@@ -95,11 +95,11 @@ def _decompressed(packed: Any, kind: str, name: str) -> Iterator[bytes]:
 def _streams(packed: BlockFile, kind: str) -> Iterator[bytes]:
     """Python's own readers of bzip2 and xz take padding, or a damaged later stream, for the end of the file."""
     data = b""
-    while data := data or packed.read(BLOCK):
+    while data := data or packed.read(BLOCK_BYTES):
         if data := data.lstrip(b"\0"):
             stream = bz2.BZ2Decompressor() if kind == "bzip2" else lzma.LZMADecompressor()
             while not stream.eof:
-                if stream.needs_input and not (data := data or packed.read(BLOCK)):
+                if stream.needs_input and not (data := data or packed.read(BLOCK_BYTES)):
                     raise EOFError
-                yield stream.decompress(data, BLOCK)
+                yield stream.decompress(data, BLOCK_BYTES)
                 data = stream.unused_data

@@ -7,13 +7,13 @@ from collections.abc import Awaitable, Callable, Sequence
 from functools import partial
 from typing import NamedTuple, cast
 
-from jaxloader.storage.files import File, Request
-from jaxloader.storage.locations import Facts
-from jaxloader.storage.remote import web
-from jaxloader.storage.remote.concurrency import Hedge, concurrently, run
+from jaxloader.storage.files import File, ReadRequest
+from jaxloader.storage.locations import FileInfo
+from jaxloader.storage.remote import http
+from jaxloader.storage.remote.concurrency import RequestHedger, concurrently, run
 from jaxloader.storage.remote.connection import Connection
-from jaxloader.storage.remote.driver import CONNECTIONS, Address, Answer
-from jaxloader.storage.remote.faults import Throttled
+from jaxloader.storage.remote.driver import CONNECTIONS, Address, Response
+from jaxloader.storage.remote.errors import ThrottledError
 
 LARGEST_REQUEST = 8 << 20
 """The most bytes in one request."""
@@ -36,54 +36,54 @@ class Transfer(NamedTuple):
 
 
 class RemoteFile(File):
-    """One version of an object: that of `facts`, or else of the first answer that states one."""
+    """One version of an object: that of `info`, or else of the first answer that states one."""
 
     remote = True
 
-    def __init__(self, connection: Connection, address: Address, name: str, facts: Facts) -> None:
+    def __init__(self, connection: Connection, address: Address, name: str, info: FileInfo) -> None:
         self.connection, self.address, self.name = connection, address, name
-        self.facts, self.size = facts, facts.size
+        self.info, self.size = info, info.size
 
     @staticmethod
-    def fill(requests: Sequence[Request]) -> None:
-        by_file: dict[RemoteFile, list[Request]] = defaultdict(list)
+    def fill(requests: Sequence[ReadRequest]) -> None:
+        by_file: dict[RemoteFile, list[ReadRequest]] = defaultdict(list)
         for request in requests:
             by_file[cast(RemoteFile, request.file)].append(request)
         transfers = []
         for file, group in by_file.items():
             # A server that ignores ranges sends everything each time, so it is asked once.
-            for served in ([request] for request in group) if file.facts.ranges else [group]:
+            for served in ([request] for request in group) if file.info.ranges else [group]:
                 start, stop = min(r.offset for r in served), max(r.offset + len(r.target) for r in served)
                 transfers += file.transfers(start, stop, partial(deliver, served))
         fetch(transfers)
 
     def transfers(self, start: int, stop: int, sink: Sink) -> list[Transfer]:
         """What to `fetch` so that `sink` gets these bytes."""
-        step = LARGEST_REQUEST if self.facts.ranges else max(1, stop - start)
+        step = LARGEST_REQUEST if self.info.ranges else max(1, stop - start)
         return [Transfer(self, at, min(stop, at + step), sink) for at in range(start, stop, step)]
 
-    async def _fetch(self, start: int, stop: int, sink: Sink, hedge: Hedge) -> None:
+    async def _fetch(self, start: int, stop: int, sink: Sink, hedge: RequestHedger) -> None:
         failures = 0
 
         async def attempt() -> None:
             nonlocal start, failures
             if failures == 2:  # Perhaps the object has changed in a way that a failing read does not show.
                 with contextlib.suppress(OSError):
-                    self._compare(await self.connection.driver.facts(self.address))
+                    self._compare(await self.connection.driver.info(self.address))
             try:
                 while start < stop:  # A server may send less than it is asked for.
                     request = partial(self._request, start, stop, sink)
-                    small = self.facts.ranges and stop - start <= _LARGEST_HEDGED
+                    small = self.info.ranges and stop - start <= _LARGEST_HEDGED
                     start = await (hedge(request) if small else request())
             except Exception as error:
-                failures += not isinstance(error, Throttled)
+                failures += not isinstance(error, ThrottledError)
                 raise
 
-        await self._persist(attempt)
+        await self._with_retries(attempt)
 
     async def _request(self, start: int, stop: int, sink: Sink) -> int:
         """Gives `sink` some of these bytes, from the first on, and says up to where."""
-        answer = await self.connection.driver.get(self.address, self.facts.version, start, stop)
+        answer = await self.connection.driver.get(self.address, self.info.version, start, stop)
         with contextlib.closing(answer):
             self._trust(answer)
             at, stop = answer.start, stop if answer.stop is None else min(stop, answer.stop)
@@ -100,43 +100,43 @@ class RemoteFile(File):
                 raise ConnectionError(f"the server's answer does not end at byte {end:,}, as it should")
         return stop
 
-    def _trust(self, answer: Answer) -> None:
+    def _trust(self, answer: Response) -> None:
         """Raises unless the answer is of this file. What is not even a range of it is a fault that may pass."""
-        seen, difference = answer.facts, self._difference(answer.facts)
-        if seen.page and not self.facts.page and (difference or not seen.ranges):
+        seen, difference = answer.info, self._difference(answer.info)
+        if seen.page and not self.info.page and (difference or not seen.ranges):
             raise ConnectionError("the server sent a web page in place of the file")
-        web.refuse_unreadable(answer, self.address.path)
-        nameless = (self.facts.version and not seen.version) or (self.facts.ranges and answer.stop is None)
+        http.refuse_unreadable(answer, self.address.path)
+        nameless = (self.info.version and not seen.version) or (self.info.ranges and answer.stop is None)
         if not seen.ranges and (difference or nameless):
             raise ConnectionError("the server sent something else in place of the file")
         self._compare(seen)
 
-    def _compare(self, seen: Facts | None) -> None:
+    def _compare(self, seen: FileInfo | None) -> None:
         if seen is None:
             raise self.changed("it is no longer there")
-        if seen.page > self.facts.page or seen.ranges < self.facts.ranges:
+        if seen.page > self.info.page or seen.ranges < self.info.ranges:
             return  # A notice that the server is down says nothing of the file.
         if difference := self._difference(seen):
             raise self.changed(difference)
-        if seen.version and not self.facts.version:
-            self.facts = self.facts._replace(version=seen.version)
+        if seen.version and not self.info.version:
+            self.info = self.info._replace(version=seen.version)
 
-    def _difference(self, seen: Facts) -> str | None:
+    def _difference(self, seen: FileInfo) -> str | None:
         if seen.size not in (self.size, -1):
             return f"it had {self.size:,} bytes and now has {seen.size:,}"
-        if seen.version and self.facts.version and seen.version.strip('"') != self.facts.version.strip('"'):
+        if seen.version and self.info.version and seen.version.strip('"') != self.info.version.strip('"'):
             return "the server has another version of it"
         return None
 
     async def _confirm(self) -> None:
         async def attempt() -> None:
-            self._compare(await self.connection.driver.facts(self.address))
+            self._compare(await self.connection.driver.info(self.address))
 
-        await self._persist(attempt)
+        await self._with_retries(attempt)
 
-    async def _persist(self, attempt: Callable[[], Awaitable[None]]) -> None:
+    async def _with_retries(self, attempt: Callable[[], Awaitable[None]]) -> None:
         with contextlib.suppress(FileNotFoundError):
-            return await self.connection.persist(self.name, self.address, attempt, denials=_DENIALS)
+            return await self.connection.with_retries(self.name, self.address, attempt, denials=_DENIALS)
         raise self.changed("it is no longer there")
 
 
@@ -147,7 +147,7 @@ def fetch(transfers: Sequence[Transfer], most: int = CONNECTIONS) -> None:
     ]
 
     async def work(slots: asyncio.Semaphore) -> None:
-        with Hedge(len(transfers)) as hedge:
+        with RequestHedger(len(transfers)) as hedge:
             await concurrently(
                 lambda t: t.file._fetch(t.start, t.stop, t.sink, hedge), transfers, most, slots
             )
@@ -157,7 +157,7 @@ def fetch(transfers: Sequence[Transfer], most: int = CONNECTIONS) -> None:
         run(work(transfers[0].file.connection.driver.slots))
 
 
-def deliver(requests: Sequence[Request], at: int, data: bytes | memoryview) -> None:
+def deliver(requests: Sequence[ReadRequest], at: int, data: bytes | memoryview) -> None:
     """Copies `data`, which belongs at offset `at`, to the requests that want any of it."""
     for _, offset, target in requests:
         low, high = max(at, offset), min(at + len(data), offset + len(target))

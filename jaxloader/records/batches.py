@@ -6,19 +6,19 @@ from typing import Any, NamedTuple, Protocol
 
 from jaxloader.errors import DataError
 from jaxloader.records.fields import text_field
-from jaxloader.records.places import JsonObject, Place
+from jaxloader.records.locations import JsonObject, RecordLocation
 
 Row = tuple[JsonObject | DataError, int | None, int | None]
-"""A record or its error, with the `line` and `entry` of its `Place`."""
+"""A record or its error, with the `line` and `entry` of its `RecordLocation`."""
 
 
-class RecordRun(Protocol):
+class LazyRecordBatch(Protocol):
     """Some records of a file. It pickles and stands alone, so that any process can parse it."""
 
-    def read(self) -> "Table": ...
+    def read(self) -> "RecordBatch": ...
 
 
-class Table(NamedTuple):
+class RecordBatch(NamedTuple):
     """Neighbouring records of a file."""
 
     file: str
@@ -28,19 +28,21 @@ class Table(NamedTuple):
     entries: Sequence[int] | None
     """The records' numbers in the file, where no line tells them apart."""
 
-    def read(self) -> "Table":
+    def read(self) -> "RecordBatch":
         return self
 
-    def place(self, index: int) -> Place:
+    def place(self, index: int) -> RecordLocation:
         line, entry = (numbers[index] if numbers else None for numbers in (self.lines, self.entries))
-        return Place(self.file, line, index, entry)
+        return RecordLocation(self.file, line, index, entry)
 
-    def places(self, first: int) -> Iterator[Place]:
+    def places(self, first: int) -> Iterator[RecordLocation]:
         """The places of the records, where `first` came before this table."""
         lines, entries = (numbers or itertools.repeat(None) for numbers in (self.lines, self.entries))
         numbers = range(first, first + len(self.records))
         values = zip(itertools.repeat(self.file), lines, numbers, entries)
-        return map(tuple.__new__, itertools.repeat(Place), values)  # Three times as quick as calling Place.
+        return map(
+            tuple.__new__, itertools.repeat(RecordLocation), values
+        )  # Three times as quick as calling Place.
 
     def texts(self, name: str) -> list[str | DataError]:
         """What `text_field` gives for each record, or else the error of the record or its field."""
@@ -60,14 +62,14 @@ class Table(NamedTuple):
             return error
 
 
-def table_of(file: str, rows: list[Row]) -> Table:
+def batch_of(file: str, rows: list[Row]) -> RecordBatch:
     records, lines, entries = zip(*rows, strict=True)
-    return Table(file, records, None if None in lines else lines, None if None in entries else entries)
+    return RecordBatch(file, records, None if None in lines else lines, None if None in entries else entries)
 
 
 def tables(
     file: str, blocks: Iterator[bytes], size: int, read: Callable[[Iterator[bytes]], Iterator[Row]]
-) -> Iterator[Table]:
+) -> Iterator[RecordBatch]:
     """The rows that `read` makes of `blocks`, for a format that must be parsed from its beginning."""
     taken = 0
     rows: list[Row] = []
@@ -80,11 +82,11 @@ def tables(
 
     for row in read(measured()):
         if rows and (taken >= size or (row[2] is None) != (rows[0][2] is None)):
-            yield table_of(file, rows)
+            yield batch_of(file, rows)
             rows, taken = [], 0
         rows.append(row)
         if type(row[0]) is DataError:  # It may stop the caller, and the way to the next record may be long.
-            yield table_of(file, rows)
+            yield batch_of(file, rows)
             rows = []
     if rows:
-        yield table_of(file, rows)
+        yield batch_of(file, rows)

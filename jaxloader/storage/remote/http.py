@@ -10,10 +10,10 @@ from collections.abc import Awaitable, Callable, Mapping
 from typing import TYPE_CHECKING, Any
 
 from jaxloader.errors import DataError
-from jaxloader.storage.locations import Facts
-from jaxloader.storage.redaction import shown
-from jaxloader.storage.remote.driver import Address, Answer, Driver, Settings, most_connections
-from jaxloader.storage.remote.faults import Rejection, fault_of
+from jaxloader.storage.locations import FileInfo
+from jaxloader.storage.redaction import redact_url
+from jaxloader.storage.remote.driver import Address, Driver, Response, Settings, most_connections
+from jaxloader.storage.remote.errors import RequestRejectedError, error_for_status
 
 if TYPE_CHECKING:
     import aiohttp
@@ -25,7 +25,7 @@ _CONTENT_RANGE = re.compile(r"bytes (\d+)-(-?\d+)/(\d+)")
 _AIOHTTP_CONNECTIONS = 100
 
 
-class PastTheEnd(ConnectionError):
+class RangeNotSatisfiableError(ConnectionError):
     """The object has no bytes from where they were asked for."""
 
 
@@ -34,19 +34,19 @@ class HttpDriver(Driver):
 
     versioned_reads = True
 
-    async def facts(self, address: Address) -> Facts | None:
+    async def info(self, address: Address) -> FileInfo | None:
         try:
             with contextlib.closing(await self.get(address, None, 0, 1)) as answer:
-                if not answer.facts.page:
+                if not answer.info.page:
                     refuse_unreadable(answer, address.path)
                 if answer.stop is not None:
-                    return answer.facts
+                    return answer.info
                 size = 0
                 while chunk := await answer.read(1 << 20):
                     size += len(chunk)
-                return answer.facts._replace(size=size)
-        except PastTheEnd:
-            return Facts(0, "empty")
+                return answer.info._replace(size=size)
+        except RangeNotSatisfiableError:
+            return FileInfo(0, "empty")
 
 
 class WebDriver(HttpDriver):
@@ -62,10 +62,10 @@ class WebDriver(HttpDriver):
         }
         self._headers = {**(self._options.pop("headers", None) or {}), "Accept-Encoding": "identity"}
 
-    async def get(self, address: Address, version: str | None, start: int, stop: int) -> Answer:
+    async def get(self, address: Address, version: str | None, start: int, stop: int) -> Response:
         session, url = await self.filesystem.set_session(), self.filesystem.encode_url(address.path)
         reply = await send(session, url, headers=self._headers | range_header(start, stop), **self._options)
-        return answer_of(reply.status, reply.headers, reply.content.read, reply.release)
+        return parse_response(reply.status, reply.headers, reply.content.read, reply.release)
 
 
 def range_header(start: int, stop: int) -> dict[str, str]:
@@ -94,36 +94,36 @@ async def send(
         return reply
     async with reply:
         if reply.status == 416:
-            raise PastTheEnd("the server has no such bytes")
+            raise RangeNotSatisfiableError("the server has no such bytes")
         body = (await reply.content.read(2000)).decode(errors="replace")
     # Only S3's and GCS's own words are shown. Any other body may repeat the request, with its keys.
     said = re.search(r'<Code>(\w+)</Code>|"message": *"([^"]*)"', body)
     detail = f"{reply.reason} ({said[1] or said[2]})" if said else str(reply.reason)
-    raise fault_of(reply.status, detail, reply.headers.get("Retry-After"), busy=busy)
+    raise error_for_status(reply.status, detail, reply.headers.get("Retry-After"), busy=busy)
 
 
-def answer_of(
+def parse_response(
     status: int,
     headers: Mapping[str, str],
     read: Callable[[int], Awaitable[bytes]],
     close: Callable[[], object],
     versions: tuple[str, ...] = ("etag", "last-modified"),
-) -> Answer:
+) -> Response:
     """What the headers of a 200 or a 206 say of its body. The first of `versions` that is there counts."""
     length = headers.get("content-length")
     start, stop, size = (0, None, -1) if length is None else (0, int(length), int(length))
     stated = headers.get("content-range")
     if ranged := status == 206 or stated is not None:
         if not (match := _CONTENT_RANGE.fullmatch(stated or "")):
-            raise Rejection(f"the server sent the range {stated!r:.60}, which states no size")
+            raise RequestRejectedError(f"the server sent the range {stated!r:.60}, which states no size")
         start, stop, size = int(match[1]), int(match[2]) + 1, int(match[3])
     page = headers.get("content-type", "").lower().startswith("text/html")
-    facts = Facts(size, next(filter(None, map(headers.get, versions)), None), ranged, page)
+    info = FileInfo(size, next(filter(None, map(headers.get, versions)), None), ranged, page)
     framed = stop is not None or "chunked" in headers.get("transfer-encoding", "").lower()
-    return Answer(facts, start, stop, read, close, headers.get("content-encoding"), framed)
+    return Response(info, start, stop, read, close, headers.get("content-encoding"), framed)
 
 
-def refuse_unreadable(answer: Answer, path: str) -> None:
+def refuse_unreadable(answer: Response, path: str) -> None:
     """Raises unless the body is the file's own bytes, and its end can be told from a cut."""
     refuse_encoded(answer.encoding, path)
     if not answer.framed:
@@ -137,9 +137,9 @@ def refuse_encoded(encoding: str | None, path: str) -> None:
     """The size and the ranges of an encoded object are not the file's, unless it is named as a gzip file."""
     for coding in encoding.lower().replace(",", " ").split() if encoding else ():
         if coding not in ("identity", "aws-chunked") and not (
-            coding == "gzip" and shown(path).endswith(".gz")
+            coding == "gzip" and redact_url(path).endswith(".gz")
         ):
             raise DataError(
-                f"{shown(path)} is served with the Content-Encoding {coding!r:.30}, so it cannot be read by "
+                f"{redact_url(path)} is served with the Content-Encoding {coding!r:.30}, so it cannot be read by "
                 "range. Upload it again without that encoding, or download it"
             )

@@ -5,10 +5,10 @@ import re
 from typing import IO, Any
 
 from jaxloader.records import limits
-from jaxloader.records.content import BLOCK
-from jaxloader.records.decoding import describe_broken, find_broken
+from jaxloader.records.compression import BLOCK_BYTES
+from jaxloader.records.decoding import describe_surrogate, find_surrogate
 from jaxloader.records.fields import Spelled
-from jaxloader.records.places import JsonObject, quoted
+from jaxloader.records.locations import JsonObject, quoted
 
 # Besides white space: the byte-order marks and end-of-file marks that joining files leaves, RFC 7464's
 # separator, comments, and the fence round JSON that was copied from a chat.
@@ -24,11 +24,11 @@ _CAUSES = {
 }
 
 
-class Malformed(Exception):
+class InvalidJsonError(Exception):
     """The text at the cursor is no JSON value within the limits. The message is the cause and way out."""
 
 
-class TooLarge(Malformed):
+class ValueTooLargeError(InvalidJsonError):
     """The value at the cursor does not end within the limit."""
 
 
@@ -67,12 +67,12 @@ def fault(value: Any, path: tuple[str | int, ...] = ()) -> str | None:
         return f"{_field(*path, value.key)} is given twice, with different values. Remove one"
     if type(value) is list and SCALARS.issuperset(map(type, value)):
         return None
-    if type(value) is dict and (broken := find_broken("".join(value))):
-        return f"{_field(*path, next(filter(find_broken, value)))} {describe_broken(broken[0])}"
+    if type(value) is dict and (broken := find_surrogate("".join(value))):
+        return f"{_field(*path, next(filter(find_surrogate, value)))} {describe_surrogate(broken[0])}"
     for key, item in enumerate(value) if type(value) is list else value.items():
         if type(item) is str:
-            if not item.isascii() and (broken := find_broken(item)):
-                return f"{_field(*path, key)} {describe_broken(broken[0])}"
+            if not item.isascii() and (broken := find_surrogate(item)):
+                return f"{_field(*path, key)} {describe_surrogate(broken[0])}"
         elif type(item) not in SCALARS and (problem := fault(item, (*path, key))):
             return problem
     return None
@@ -83,7 +83,7 @@ def _field(name: str | int, *inner: str | int) -> str:
     return f"the field {quoted(name)}{path:.200}"
 
 
-class Cursor:
+class JsonScanner:
     """A position in JSON text, of which it holds only the value at hand and one block."""
 
     def __init__(self, file: IO[str], line: int = 1, text: str = "") -> None:
@@ -111,13 +111,13 @@ class Cursor:
             except json.JSONDecodeError as error:
                 end = len(self.text) if error.msg.startswith("Unterminated") else error.pos
                 if not self._near_end(end):
-                    raise Malformed(self._explain(error.msg, end)) from None
+                    raise InvalidJsonError(self._explain(error.msg, end)) from None
             except RecursionError:
-                raise Malformed(limits.TOO_DEEP) from None
+                raise InvalidJsonError(limits.TOO_DEEP) from None
             except ValueError:
-                raise Malformed(limits.TOO_MANY_DIGITS) from None
+                raise InvalidJsonError(limits.TOO_MANY_DIGITS) from None
             if end - self.at > limit:
-                raise TooLarge(limits.TOO_LARGE)
+                raise ValueTooLargeError(limits.TOO_LARGE)
             if not self._near_end(end):
                 return value, end
             self._read_more(limit, limits.TOO_LARGE)
@@ -140,8 +140,8 @@ class Cursor:
     def _read_more(self, limit: int, problem: str) -> None:
         ahead = len(self.text) - self.at
         if ahead > limit + _MARGIN:
-            raise TooLarge(problem)
-        more = self._file.read(max(BLOCK, min(3 * ahead, limit - ahead)))
+            raise ValueTooLargeError(problem)
+        more = self._file.read(max(BLOCK_BYTES, min(3 * ahead, limit - ahead)))
         self.text, self.at, self._ended = self.text[self.at :] + more, 0, not more
 
     def _explain(self, message: str, where: int) -> str:

@@ -7,8 +7,9 @@ import numpy as np
 from hypothesis import strategies as st
 
 import jaxloader as jl
-from jaxloader.corpus import runs
-from jaxloader.corpus.shards import Index, Shard
+from jaxloader.corpus import ragged
+from jaxloader.corpus.index import ShardIndex
+from jaxloader.corpus.shards import Shard
 from jaxloader.datasets.base import source_of
 from jaxloader.datasets.rows import widen
 
@@ -29,7 +30,7 @@ def documents(lengths, *, masked=True, first=0):
 
 
 def _extent(values, dtype):
-    return runs.held(np.array(values, dtype))
+    return ragged.memory_extent(np.array(values, dtype))
 
 
 def held(docs, cuts=(), dtypes=("u2", "u4", "i8")):
@@ -42,7 +43,7 @@ def held(docs, cuts=(), dtypes=("u2", "u4", "i8")):
             Shard(
                 "array",
                 _extent([i for doc in own for i in doc.ids], dtypes[n % len(dtypes)]),
-                Index(_extent(np.cumsum([len(doc.ids) for doc in own]), "i8")),
+                ShardIndex(_extent(np.cumsum([len(doc.ids) for doc in own]), "i8")),
                 mask=None if all(mask) else _extent(mask, "u1"),
                 columns={"number": partial(np.array, [doc.number for doc in own], np.int64)},
             )

@@ -1,4 +1,6 @@
-"""Columns: named arrays with one value for each document, read when they are first used."""
+"""Columns: named arrays with one value for each document or example, read when they are first used."""
+
+from __future__ import annotations
 
 import numbers
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
@@ -13,83 +15,144 @@ RESERVED = ("source", "index", "length", "key", "place")
 """The names of the columns that the loader and the functions of a batch make."""
 TEXT = np.dtypes.StringDType()
 
+Reader = Callable[[], np.ndarray]
+
+_MAX_DEPTH = 16
+_LARGEST_EXACT_INTEGER = 2**53  # A float64 holds every integer up to this one.
+
+
+class _LazyColumn:
+    """A reader that keeps its result. It pickles without that result.
+
+    `depth` counts the lazy columns that it was derived from, one after another.
+    """
+
+    def __init__(self, read: Reader, depth: int = 0) -> None:
+        # Selecting in a loop would otherwise keep every earlier column alive, and overflow the stack.
+        if depth > _MAX_DEPTH:
+            read, depth = partial(np.asarray, read()), 0
+        self._read, self.depth = read, depth
+        self._array: np.ndarray | None = None
+
+    def __call__(self) -> np.ndarray:
+        if self._array is None:
+            array = self._read().view()
+            array.flags.writeable = False
+            self._array = array
+        return self._array
+
+    def __reduce__(self) -> tuple[object, ...]:
+        return _LazyColumn, (self._read, self.depth)
+
+
+def _lazy(read: Reader) -> _LazyColumn:
+    return read if isinstance(read, _LazyColumn) else _LazyColumn(read)
+
 
 class Columns(Mapping[str, np.ndarray]):
     """Maps names to read-only arrays with one value for each document or example."""
 
-    def __init__(self, readers: Mapping[str, Callable[[], np.ndarray]]) -> None:
-        self._readers = dict(readers)
-        self._arrays: dict[str, np.ndarray] = {}
+    def __init__(self, readers: Mapping[str, Reader]) -> None:
+        self._columns = {name: _lazy(read) for name, read in readers.items()}
 
     def __getitem__(self, name: str) -> np.ndarray:
-        if name not in self._readers:
+        if name not in self._columns:
             raise KeyError(
-                f"There is no column {name!r:.60}; the columns are {list(self)}. Columns come from keep= and "
-                "with_columns, and joined data has those that all its parts have."
+                f"There is no column {name!r:.60}; the columns are {list(self)}. Add columns with keep= or "
+                "with_columns. Concatenated data has only the columns that all of its parts have."
             )
-        if name not in self._arrays:
-            array = self._readers[name]().view()
-            array.flags.writeable = False
-            self._arrays[name] = array
-        return self._arrays[name]
+        return self._columns[name]()
 
     def __contains__(self, name: object) -> bool:
-        return name in self._readers
+        return name in self._columns
 
     def __iter__(self) -> Iterator[str]:
-        return iter(self._readers)
+        return iter(self._columns)
 
     def __len__(self) -> int:
-        return len(self._readers)
+        return len(self._columns)
 
     def __repr__(self) -> str:
         return f"Columns({', '.join(map(repr, self))})"
 
-    def __reduce__(self) -> tuple[object, ...]:
-        return Columns, (self._readers,)
+
+def readers_of(columns: Columns) -> dict[str, Reader]:
+    """Returns a reader for each column. No reader keeps any other column alive."""
+    return dict(columns._columns)
 
 
-def taken(columns: Columns, documents: np.ndarray | Callable[[], np.ndarray]) -> Columns:
-    """The columns of these documents."""
-    return Columns({name: partial(_take, columns, name, documents) for name in columns})
+def take_columns(columns: Columns, documents: np.ndarray | Reader) -> Columns:
+    """Returns the columns of these documents, which may be given by a function that is called later."""
+    return Columns(
+        {
+            name: _LazyColumn(partial(_take, column, documents), column.depth + 1)
+            for name, column in columns._columns.items()
+        }
+    )
 
 
-def _take(columns: Columns, name: str, documents: np.ndarray | Callable[[], np.ndarray]) -> np.ndarray:
-    return columns[name][documents() if callable(documents) else documents]
+def _take(read: Reader, documents: np.ndarray | Reader) -> np.ndarray:
+    return read()[documents() if callable(documents) else documents]
 
 
-def joined(parts: Sequence[Mapping[str, Callable[[], np.ndarray]]]) -> Columns:
-    """The columns that all of `parts` have, end to end."""
-    names = [name for name in (parts[0] if parts else ()) if all(name in part for part in parts)]
-    return Columns({name: partial(_join, name, [part[name] for part in parts]) for name in names})
+def concat_columns(parts: Sequence[Mapping[str, Reader]]) -> Columns:
+    """Concatenates the columns that all of `parts` have."""
+    columns = {}
+    for name in parts[0] if parts else ():
+        if all(name in part for part in parts):
+            readers = [part[name] for part in parts]
+            depth = 1 + max(_lazy(read).depth for read in readers)
+            columns[name] = _LazyColumn(partial(_concat, name, readers), depth)
+    return Columns(columns)
 
 
-def _join(name: str, readers: Sequence[Callable[[], np.ndarray]]) -> np.ndarray:
+def _concat(name: str, readers: Sequence[Reader]) -> np.ndarray:
     arrays = [read() for read in readers]
     arrays = [array for array in arrays if len(array)] or arrays[:1]
-    if len({array.dtype.kind == "T" for array in arrays}) > 1:
-        raise DataError(
-            f"The column {name!r} holds text in some parts of the data and numbers in others. Give it one "
-            "kind in each part before they are joined."
-        )
     if len(arrays) == 1:
         return arrays[0]
-    column = np.concatenate(arrays)
-    # NumPy joins uint64 and a signed type as floats.
-    if column.dtype.kind == "f" and all(array.dtype.kind in "biu" for array in arrays):
-        return column_of([value for array in arrays for value in array.tolist()], name)
-    return column
+    return np.concatenate(arrays, dtype=common_dtype(name, arrays), casting="unsafe")
 
 
-def readers_of(columns: Columns) -> dict[str, Callable[[], np.ndarray]]:
-    return {name: partial(columns.__getitem__, name) for name in columns}
+def common_dtype(name: str, arrays: Sequence[np.ndarray]) -> np.dtype:
+    """Returns the dtype that holds every value of these parts of a column exactly, or raises if none does."""
+    if len({array.dtype.kind == "T" for array in arrays}) > 1:
+        raise DataError(
+            f"The column {name!r} holds text in some parts of the data and numbers in others. Make it all text "
+            "or all numbers."
+        )
+    dtype = np.result_type(*{array.dtype for array in arrays})
+    integers = [array for array in arrays if array.dtype.kind in "biu"]
+    if dtype.kind != "f":
+        return dtype
+    if len(integers) == len(arrays):  # NumPy promotes uint64 and a signed type to float64.
+        low, high = min(int(a.min(initial=0)) for a in arrays), max(int(a.max(initial=0)) for a in arrays)
+        if high < 2**63 or low >= 0:
+            return np.dtype(np.int64 if high < 2**63 else np.uint64)
+        raise TypeError(
+            f"The column {name!r} must hold numbers of up to 64 bits, but no such type holds both {low} and {high}. "
+            "Store it as text."
+        )
+    for array in integers:
+        if array.itemsize == 8:
+            _check_not_rounded(name, array[np.abs(array.astype(float)) >= _LARGEST_EXACT_INTEGER].tolist())
+    return dtype
 
 
-def extended(columns: Columns, count: int, more: Mapping[str, ArrayLike]) -> Columns:
-    """`columns` with a user's arrays, each of which must have `count` values."""
+def _check_not_rounded(name: str, integers: Iterable[int]) -> None:
+    for integer in integers:
+        if float(integer) != integer:
+            raise DataError(
+                f"The column {name!r} holds both floats and the integer {integer}, which would be rounded as a "
+                "float. Make its values all integers, all floats or all text."
+            )
+
+
+def add_columns(columns: Columns, count: int, more: Mapping[str, ArrayLike]) -> Columns:
+    """Returns `columns` with a user's arrays added or replaced. Each must have `count` values."""
     readers = readers_of(columns)
     for name, values in more.items():
-        array = column_of(values, column_name(name))
+        array = as_column(values, check_column_name(name))
         if len(array) != count:
             raise ValueError(
                 f"The column {name!r} has {len(array):,} values, but it needs {count:,}: one for each document "
@@ -99,17 +162,17 @@ def extended(columns: Columns, count: int, more: Mapping[str, ArrayLike]) -> Col
     return Columns(readers)
 
 
-def kept_names(keep: str | Iterable[str] | None) -> tuple[str, ...]:
-    """A user's `keep=`, checked."""
+def parse_keep(keep: str | Iterable[str] | None) -> tuple[str, ...]:
+    """Checks a user's `keep=`, and returns its names, sorted."""
     if isinstance(keep, Mapping) or not isinstance(keep, Iterable | None):
         raise TypeError(f"keep must be a list of the names of fields, not {keep!r:.60}")
-    return tuple(sorted(set(map(column_name, [keep] if isinstance(keep, str) else keep or ()))))
+    return tuple(sorted(set(map(check_column_name, [keep] if isinstance(keep, str) else keep or ()))))
 
 
-def column_name(name: object) -> str:
-    """`name`, if a column of the data may have it."""
+def check_column_name(name: object) -> str:
+    """Returns `name`, or raises if a column of the data may not have it."""
     if not isinstance(name, str) or not name:
-        raise TypeError(f"the name of a column must be text, not {name!r:.60}")
+        raise TypeError(f"The name of a column must be text, not {name!r:.60}")
     if name in RESERVED:
         raise ValueError(
             f"The name {name!r} is reserved for a column that the loader makes, as are "
@@ -118,8 +181,8 @@ def column_name(name: object) -> str:
     return name
 
 
-def column_of(values: ArrayLike, name: str) -> np.ndarray:
-    """A fresh array of these numbers, booleans or texts."""
+def as_column(values: ArrayLike, name: str) -> np.ndarray:
+    """Checks a user's numbers, booleans or texts, and returns them as a new array."""
     if np.ma.is_masked(values):
         raise TypeError(f"The column {name!r} is a masked array. Give every item a value, with .filled(0).")
     # NumPy would turn the numbers of a list that also holds text into text.
@@ -140,6 +203,9 @@ def column_of(values: ArrayLike, name: str) -> np.ndarray:
         if array.dtype.kind == "f" and items and all(isinstance(item, numbers.Integral) for item in items):
             # Some are past 2**63, as hashes are. Floats would round them.
             array = np.array(list(map(int, items)), np.uint64 if min(items) >= 0 else object)
+        elif array.dtype.kind == "f":
+            large = (items[at] for at in np.flatnonzero(np.abs(array, dtype=float) >= _LARGEST_EXACT_INTEGER))
+            _check_not_rounded(name, (int(item) for item in large if isinstance(item, numbers.Integral)))
     if array.dtype.kind in "UT":
         return array.astype(TEXT, copy=False)
     if array.dtype.kind in "biuf":
@@ -149,3 +215,10 @@ def column_of(values: ArrayLike, name: str) -> np.ndarray:
     raise TypeError(
         f"The column {name!r} must hold numbers of up to 64 bits, booleans or text, not {array.dtype}."
     )
+
+
+taken = take_columns  # FORWARDER
+joined = concat_columns  # FORWARDER
+extended = add_columns  # FORWARDER
+kept_names = parse_keep  # FORWARDER
+column_of = as_column  # FORWARDER

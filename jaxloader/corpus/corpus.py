@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import mmap
+import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import overload
 
@@ -9,12 +11,13 @@ import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
 
 from jaxloader.arguments import position
-from jaxloader.corpus.arrays import array_shard
-from jaxloader.corpus.columns import extended
-from jaxloader.corpus.joined import JoinedShards
-from jaxloader.corpus.selection import Selection, selection_of
-from jaxloader.corpus.shards import Shard
-from jaxloader.corpus.store import Store
+from jaxloader.corpus.columns import add_columns
+from jaxloader.corpus.ragged import memory_extent
+from jaxloader.corpus.shards import JoinedShards, Shard
+from jaxloader.corpus.store import Selection, Store, selection_of
+from jaxloader.errors import DataError
+from jaxloader.storage.extent import Extent
+from jaxloader.storage.files import EDGE, LocalFile
 from jaxloader.terminal import warn
 
 _CHUNK = 1 << 20
@@ -99,16 +102,18 @@ class Corpus(_LazyIntegers):
 
     def with_columns(self, /, **columns: ArrayLike) -> Corpus:
         """A copy with these columns too. Each has one number, boolean or text for each document."""
-        store = documents_of(self, "with_columns")
-        return Corpus(store.with_columns(extended(store.columns, store.document_count, columns)))
+        store = store_with_documents(self, "with_columns")
+        return Corpus(store.with_columns(add_columns(store.columns, store.document_count, columns)))
 
     def select(self, documents: ArrayLike) -> Corpus:
         """A corpus of some documents, with their columns. It holds an index, and copies no ids.
 
         `documents` is a boolean mask, or document numbers in any order. A number that repeats up-samples.
         """
-        store = documents_of(self, "select")
-        return Corpus(selection_of(store).select(chosen(documents, store.document_count, "documents")))
+        store = store_with_documents(self, "select")
+        return Corpus(
+            selection_of(store).select(selected_indices(documents, store.document_count, "documents"))
+        )
 
     def __repr__(self) -> str:
         store, whole = self._store, self._store.files
@@ -131,7 +136,7 @@ def store_of(corpus: Corpus) -> Store:
     return corpus._store
 
 
-def documents_of(corpus: Corpus, use: str) -> Store:
+def store_with_documents(corpus: Corpus, use: str) -> Store:
     """The store of a corpus that records its documents, as `use` needs."""
     if not corpus._store.has_ends:
         raise ValueError(
@@ -141,7 +146,7 @@ def documents_of(corpus: Corpus, use: str) -> Store:
     return corpus._store
 
 
-def chosen(choice: ArrayLike, count: int, what: str) -> np.ndarray:
+def selected_indices(choice: ArrayLike, count: int, what: str) -> np.ndarray:
     """A user's boolean mask or indices as fresh indices among `count` documents or examples."""
     array = np.asarray(choice)
     if array.ndim != 1 or (array.size and array.dtype.kind not in "biu"):
@@ -167,3 +172,73 @@ def chosen(choice: ArrayLike, count: int, what: str) -> np.ndarray:
 def as_corpus(tokens: Corpus | ArrayLike) -> Corpus:
     """`tokens` if it is a corpus, else a corpus of the ids in this array, list or range."""
     return tokens if isinstance(tokens, Corpus) else Corpus([array_shard(tokens)])
+
+
+def array_shard(tokens: object) -> Shard:
+    """`tokens` as a shard. A contiguous array is not copied, and a mapped one is known by its file."""
+    array = _integers(tokens)
+    extent = _mapped_extent(array)
+    if extent is None:
+        # In native byte order, since pickling would turn it into that behind the extent's back.
+        array = np.require(array, array.dtype.newbyteorder("="), ("C", "A"))
+        extent = memory_extent(array)
+    return Shard("array", extent)
+
+
+def _integers(tokens: object) -> np.ndarray:
+    if isinstance(tokens, str | os.PathLike):
+        raise TypeError(
+            f"tokens must be a corpus, an array or a list of ids, not a {type(tokens).__name__}. Open a "
+            "token file with load_tokens(path), or turn text into ids with a tokenizer's encode(text)"
+        )
+    if isinstance(tokens, bytes):
+        return np.frombuffer(tokens, np.uint8)
+    if isinstance(tokens, range):
+        return np.arange(tokens.start, tokens.stop, tokens.step, dtype=np.int64)
+    if np.ma.is_masked(tokens):
+        raise TypeError("tokens is a masked array. Pass tokens.compressed() or tokens.filled(id)")
+    try:
+        array = np.asarray(tokens)
+    except ValueError:
+        raise ValueError("tokens must be one flat sequence of ids. Join the documents end to end") from None
+    if array.ndim == 0:
+        raise TypeError(f"tokens must be a corpus, an array or a list of ids, not {type(tokens).__name__}")
+    if array.ndim > 1:
+        raise ValueError(f"tokens must have one dimension, not the shape {array.shape}. Use .reshape(-1)")
+    if array.dtype.kind in "iu":
+        return array
+    if isinstance(tokens, list | tuple) and all(type(i) is int or isinstance(i, np.integer) for i in tokens):
+        for place, value in enumerate(tokens):
+            if not -(2**63) <= int(value) < 2**63:
+                raise DataError(f"the id {value} at token {place:,} does not fit in int32")
+        return np.array([int(value) for value in tokens], np.int64)
+    raise TypeError(f"tokens must be integers, not {array.dtype}")
+
+
+def _mapped_extent(array: np.ndarray) -> Extent | None:
+    """Where `array` lies in a file, if it is part of an `np.memmap` whose file still holds these ids."""
+    root = array
+    while isinstance(root.base, np.ndarray):
+        root = root.base
+    if not (isinstance(root, np.memmap) and isinstance(root.base, mmap.mmap) and root.filename):
+        return None
+    if root.mode == "c" or not array.flags.c_contiguous or not len(array):
+        return None
+    offset = root.offset + array.ctypes.data - root.ctypes.data
+    if (size := root.base.size()) < offset + array.nbytes:
+        raise DataError(f"{root.filename} was cut to {size:,} bytes after it was mapped. Write it again")
+    try:
+        file = LocalFile(os.fspath(root.filename))
+    except (OSError, DataError):
+        return None
+    extent = Extent(file, offset, len(array), array.dtype)
+    count = min(len(array), EDGE)
+    starts = {0, (len(array) - count) // 2, len(array) - count}
+    same = file.size == size and all(
+        np.array_equal(extent.read(s, s + count), array[s : s + count]) for s in starts
+    )
+    return extent if same else None
+
+
+documents_of = store_with_documents  # FORWARDER
+chosen = selected_indices  # FORWARDER

@@ -6,11 +6,10 @@ from collections.abc import Callable
 from functools import partial
 from typing import NamedTuple
 
-from jaxloader.corpus.formats.folder import manifest_in, open_shard, opens_lazily
-from jaxloader.corpus.formats.foreign import IMPORT, RECORDS
-from jaxloader.corpus.formats.table import FORMATS
+from jaxloader.corpus.formats.folder import open_shard, opens_lazily, read_manifest
+from jaxloader.corpus.formats.not_tokens import IMPORT_ADVICE, RECORDS_ADVICE, NotTokensError
+from jaxloader.corpus.formats.registry import FORMATS
 from jaxloader.corpus.manifest import MANIFEST_NAME, SHARD_FILE
-from jaxloader.corpus.names import is_paperwork, is_stray, some
 from jaxloader.corpus.shards import Shard
 from jaxloader.errors import DataError
 from jaxloader.storage.locations import Location
@@ -37,11 +36,11 @@ class TokenFile(NamedTuple):
     """Whether only its index was named."""
 
 
-class Finder:
+class FileFinder:
     """Finds token files, and notes what it passes over that someone may have meant."""
 
     def __init__(self) -> None:
-        self.passed_over: list[str] = []
+        self.skipped: list[str] = []
         self._corpora: dict[Location, dict[str, TokenFile]] = {}
 
     def find(self, given: Location) -> list[TokenFile]:
@@ -55,12 +54,12 @@ class Finder:
         # A web server may answer for a folder with a page that lists it.
         page = given.on_the_web and is_file and given.facts().page
         if is_file and not (page and (given.read() or b"").lstrip().startswith(b"<")):
-            return self._named(given)
+            return self._named_file(given)
         # The manifest first, since listing a large corpus takes many requests.
         if (given.has(MANIFEST_NAME) and self._corpus(given)) or given.listing() is not None:
             return self._whole_folder(given)
         if given.parent.has(f"{given.name}.idx"):
-            return self._named(given.parent / f"{given.name}.idx")
+            return self._named_file(given.parent / f"{given.name}.idx")
         if given.is_glob():
             return self._matches(given)
         self._corpus(given)  # A web server shows an unfinished corpus only by its marker.
@@ -75,7 +74,7 @@ class Finder:
         """The shard that each file belongs to, by name. Empty unless `folder` is a corpus of ours."""
         if folder not in self._corpora:
             members: dict[str, TokenFile] = {}
-            if manifest := manifest_in(folder):
+            if manifest := read_manifest(folder):
                 lazily = opens_lazily(folder, manifest)
                 for number, entry in enumerate(manifest.shards):
                     opener = partial(open_shard, folder, manifest, number, lazily=lazily)
@@ -83,7 +82,7 @@ class Finder:
             self._corpora[folder] = members
         return self._corpora[folder]
 
-    def _named(self, file: Location) -> list[TokenFile]:
+    def _named_file(self, file: Location) -> list[TokenFile]:
         if file.name == MANIFEST_NAME and self._corpus(file.parent):
             return self._whole_folder(file.parent)
         if owner := self._owner(file):
@@ -110,30 +109,29 @@ class Finder:
         return None
 
     def _whole_folder(self, folder: Location) -> list[TokenFile]:
-        if found := self._below(folder):
+        if found := self._search_folder(folder):
             return found
         if names := sorted(folder.names(), key=natural_key):
-            advice = (
-                IMPORT if any(name.endswith((".arrow", "dataset_dict.json")) for name in names) else RECORDS
-            )
-            raise DataError(
-                f"{folder.path} holds no token files, only {some(names)}. {advice}. To read a token file "
-                "whatever its name, pass its own path"
+            is_arrow = any(name.endswith((".arrow", "dataset_dict.json")) for name in names)
+            error, advice = (DataError, IMPORT_ADVICE) if is_arrow else (NotTokensError, RECORDS_ADVICE)
+            raise error(
+                f"{folder.path} holds no token files, only {abbreviate(names)}. {advice}. To read a token file "
+                "whatever its name is, pass its own path."
             )
         raise FileNotFoundError(f"{folder.path} is an empty folder: it holds no token files")
 
-    def _below(self, top: Location) -> list[TokenFile]:
+    def _search_folder(self, top: Location) -> list[TokenFile]:
         """The token files of a folder, or if it has none, of the folders in it."""
         if shards := self._shards(top):
             return shards
         found = []
         for folder, inner, names in walk(top):
-            inner[:] = [name for name in inner if not is_paperwork(name)]
+            inner[:] = [name for name in inner if not is_metadata(name)]
             if own := self._shards(folder):
                 inner.clear()
-            elif own := self._sift([folder / name for name in names]):
+            elif own := self._token_files([folder / name for name in names]):
                 # Folders beside token files hold caches, backups or another split.
-                self.passed_over += [f"{folder.path}/{name}/" for name in inner]
+                self.skipped += [f"{folder.path}/{name}/" for name in inner]
                 inner.clear()
             found += own
         return found
@@ -148,30 +146,34 @@ class Finder:
         if pattern.remote:  # One listing of a folder saves asking for each side file.
             for folder in {file.parent for file in files}:
                 folder.listing()
-        groups = {file.location: [file] for file in self._sift(list(files))}
+        groups = {file.location: [file] for file in self._token_files(list(files))}
         if not pattern.path.endswith("**"):  # That has matched everything inside the folders already.
-            groups |= {m: self._below(m) for m in matches if m not in files and not is_paperwork(m.name)}
+            groups |= {
+                m: self._search_folder(m) for m in matches if m not in files and not is_metadata(m.name)
+            }
         found = {file.location: file for key in sorted(groups, key=_order) for file in groups[key]}
         if found:
             return list(found.values())
         if not files:
             paths = [match.path for match in matches]
-            raise FileNotFoundError(f"{pattern.path} matches only folders without token files: {some(paths)}")
+            raise FileNotFoundError(
+                f"{pattern.path} matches only folders without token files: {abbreviate(paths)}"
+            )
         # The pattern asks for just these names, so their content decides.
         asked = {file.path for file in files}
-        self.passed_over = [path for path in self.passed_over if path not in asked]
-        return [each for file in files for each in self._named(file)]
+        self.skipped = [path for path in self.skipped if path not in asked]
+        return [each for file in files for each in self._named_file(file)]
 
-    def _sift(self, files: list[Location]) -> list[TokenFile]:
+    def _token_files(self, files: list[Location]) -> list[TokenFile]:
         """The token files among `files`, each once, in natural order."""
         found: dict[Location, TokenFile] = {}
         for file in files:
             name = file.name
             if _OTHER_STORE.fullmatch(name):
                 raise DataError(
-                    f"{file.path} belongs to a Zarr, Levanter or Mosaic MDS store, not to token files. {IMPORT}"
+                    f"{file.path} belongs to a Zarr, Levanter or Mosaic MDS store, not to token files. {IMPORT_ADVICE}"
                 )
-            if is_paperwork(name):
+            if is_metadata(name):
                 continue
             if owner := self._owner(file):
                 found.setdefault(owner.location, owner)
@@ -181,8 +183,8 @@ class Finder:
                         f"{file.parent.path} holds parts of a corpus, such as {name}, but not its "
                         f"{MANIFEST_NAME}. Copy the whole folder, or make the corpus again"
                     )
-            elif is_stray(name):
-                self.passed_over.append(file.path)
+            elif is_other_data(name):
+                self.skipped.append(file.path)
             else:
                 found[file] = TokenFile(file)
         return [found[file] for file in sorted(found, key=_order)]
@@ -190,3 +192,32 @@ class Finder:
 
 def _order(location: Location) -> tuple[object, ...]:
     return natural_key(location.path)
+
+
+# Nobody means these as tokens.
+_METADATA = re.compile(
+    r"\..*|(readme|licen[cs]e|notice|(sha|md)\d+sums?)(\.txt)?|_success|thumbs\.db|desktop\.ini|meta\.pkl"
+    r"|__pycache__|__macosx|lost\+found|.*\.(md|rst|json|ya?ml|toml|py|ipynb|sh|log|lock|crc|md5|sha\d+)",
+    re.IGNORECASE | re.DOTALL,
+)
+# Megatron caches its sample orders as integers.
+_OTHER_DATA = re.compile(
+    r".*(\.(txt|jsonl?|csv|tsv)(\.(gz|zst))?|\.(parquet|arrow|pkl|model|vocab|html?|pdf|png|jpe?g|tmp|bak|part"
+    r"|partial|crdownload|incomplete|index|metadata|loss)|~|_indexmap_.*\.npy|-(document|sample|shuffle)_index\.npy)",
+    re.IGNORECASE | re.DOTALL,
+)
+
+
+def is_metadata(name: str) -> bool:
+    """Whether a file or folder of this name is passed over in silence."""
+    return bool(_METADATA.fullmatch(name))
+
+
+def is_other_data(name: str) -> bool:
+    """Whether this is no token file, but may be data that someone meant."""
+    return bool(_OTHER_DATA.fullmatch(name))
+
+
+def abbreviate(names: list[str]) -> str:
+    """The first few of `names`, for a message."""
+    return ", ".join(names[:3]) + (f" and {len(names) - 3:,} more" if len(names) > 3 else "")

@@ -3,28 +3,38 @@
 from collections.abc import Sequence
 from functools import cached_property
 from itertools import count
+from typing import NamedTuple
 
 import numpy as np
 
-from jaxloader.corpus.runs import bounds_of, ranges
-from jaxloader.corpus.shards import Shard
+from jaxloader.corpus.ragged import bounds_of, ranges
 from jaxloader.errors import DataError
+from jaxloader.storage.extent import Extent
 from jaxloader.storage.files import File
 from jaxloader.storage.joined import JoinedArray
 
-MOST_HELD = 4_000_000
+MAX_ENDS_IN_MEMORY = 4_000_000
 """Up to so many ends are kept in memory from their first use."""
-MOST_HELD_REMOTE = 131_072
+MAX_REMOTE_ENDS_IN_MEMORY = 131_072
 
 
-def disordered(file: File) -> DataError:
+class ShardIndex(NamedTuple):
+    """Where the documents of a shard end. All its numbers are 64-bit."""
+
+    ends: Extent
+    """Each document's exclusive end within the shard, counted in tokens, or in sequences given `offsets`."""
+    offsets: Extent | None = None
+    """The byte at which each sequence begins."""
+
+
+def unsorted_ends_error(file: File) -> DataError:
     return DataError(
         f"{file.name} is damaged: its document ends do not rise from 0 to the length of its token file. Copy "
         "or write both files again"
     )
 
 
-class EndTable:
+class InMemoryIndex:
     """Document ends in memory. It answers as a `DocumentIndex` does."""
 
     def __init__(self, ends: np.ndarray) -> None:
@@ -77,29 +87,28 @@ def _distinct(rows: np.ndarray, columns: np.ndarray) -> tuple[np.ndarray, np.nda
 class DocumentIndex:
     """The exclusive ends of all documents, in tokens from the start of the first shard."""
 
-    def __init__(self, shards: Sequence[Shard]) -> None:
-        indexes = [shard.documents for shard in shards if shard.documents]
+    def __init__(self, tokens: Sequence[Extent], indexes: Sequence[ShardIndex]) -> None:
         self._files = [index.ends.file for index in indexes]
         remote = any(file.remote for file in self._files)
-        self._most_held = MOST_HELD_REMOTE if remote else MOST_HELD
+        self._max_in_memory = MAX_REMOTE_ENDS_IN_MEMORY if remote else MAX_ENDS_IN_MEMORY
         self._width = 512 if remote else 32  # A request costs the same for a few kilobytes as for one number.
-        self._token_bounds = bounds_of([shard.tokens.length for shard in shards])
+        self._token_bounds = bounds_of([ids.length for ids in tokens])
         self.document_bounds = bounds_of([index.ends.length for index in indexes])
         self._sequence_bounds = bounds_of([index.offsets.length if index.offsets else 0 for index in indexes])
-        self._id_sizes = np.array([shard.tokens.dtype.itemsize for shard in shards])
+        self._id_sizes = np.array([ids.dtype.itemsize for ids in tokens])
         self._ends = JoinedArray([index.ends for index in indexes], gap=self._width)
         offsets = [index.offsets for index in indexes if index.offsets]
         self._offsets = JoinedArray(offsets, gap=16 * self._width) if offsets else None
         self.length = self._ends.length
-        self._held: EndTable | None = None
+        self._in_memory: InMemoryIndex | None = None
 
     def __getstate__(self) -> dict[str, object]:
-        return {**vars(self), "_held": None}
+        return {**vars(self), "_in_memory": None}
 
     def read(self, start: int, stop: int) -> np.ndarray:
         """The ends of documents `start` to `stop`."""
-        if self._held is not None:
-            return self._held.read(start, stop)
+        if self._in_memory is not None:
+            return self._in_memory.read(start, stop)
         ends = self._ends.read(start, stop)
         first, last = self._shards_of(np.array([start, max(start, stop - 1)])).tolist()
         for shard in range(first, min(last + 1, len(self._files))):
@@ -108,13 +117,13 @@ class DocumentIndex:
                 piece = ends[max(low, at) : min(high, at + (1 << 18))]
                 piece[:] = self._decode(piece[None], np.array([shard]))[0]
         if len(wrong := np.flatnonzero(ends[1:] < ends[:-1])):
-            raise disordered(self._files[self._shards_of(start + wrong)[0]])
+            raise unsorted_ends_error(self._files[self._shards_of(start + wrong)[0]])
         return ends
 
     def take(self, documents: np.ndarray) -> np.ndarray:
         """The ends of these documents."""
-        if self._held is not None:
-            return self._held.take(documents)
+        if self._in_memory is not None:
+            return self._in_memory.take(documents)
         return self._decode(self._ends.windows(documents, 1), self._shards_of(documents))[:, 0]
 
     def search(self, positions: np.ndarray) -> np.ndarray:
@@ -142,7 +151,7 @@ class DocumentIndex:
             low, below = np.where(after, first + passed, low), np.where(after, ends[:, -1], below)
             high, above = np.where(before, first, high), np.where(before, ends[:, 0], above)
             if len(wrong := np.flatnonzero(low > high)):
-                raise disordered(self._files[shards[wrong[0]]])
+                raise unsorted_ends_error(self._files[shards[wrong[0]]])
             state = np.stack([rows, targets, shards, low, high, below, above])
             rows, targets, shards, low, high, below, above = state[:, after | before]
         return found
@@ -164,10 +173,10 @@ class DocumentIndex:
             rows, documents = rows[more], documents[more]
         return _distinct(*np.divmod(np.sort(np.concatenate(cells)), width))
 
-    def _table(self) -> EndTable | None:
-        if self._held is None and self.length <= self._most_held:
-            self._held = EndTable(self.read(0, self.length))
-        return self._held
+    def _table(self) -> InMemoryIndex | None:
+        if self._in_memory is None and self.length <= self._max_in_memory:
+            self._in_memory = InMemoryIndex(self.read(0, self.length))
+        return self._in_memory
 
     def _shards_of(self, documents: np.ndarray) -> np.ndarray:
         return self.document_bounds.searchsorted(documents, "right") - 1
@@ -204,4 +213,7 @@ class DocumentIndex:
     def _check(self, rows: np.ndarray, limits: np.ndarray, shards: np.ndarray) -> None:
         falling, outside = rows[:, 1:] < rows[:, :-1], (rows[:, 0] < 0) | (rows[:, -1] > limits)
         if falling.any() or outside.any():
-            raise disordered(self._files[shards[(falling.any(axis=1) | outside).argmax()]])
+            raise unsorted_ends_error(self._files[shards[(falling.any(axis=1) | outside).argmax()]])
+
+
+MOST_HELD_REMOTE = MAX_REMOTE_ENDS_IN_MEMORY  # FORWARDER

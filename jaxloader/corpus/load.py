@@ -10,13 +10,12 @@ from typing import NamedTuple, TypeVar
 import numpy as np
 from numpy.typing import DTypeLike
 
-from jaxloader.corpus import doubts
+from jaxloader.corpus import file_warnings
 from jaxloader.corpus.corpus import Corpus
-from jaxloader.corpus.discovery import Finder, TokenFile
+from jaxloader.corpus.discovery import FileFinder, TokenFile, abbreviate
 from jaxloader.corpus.formats.base import Candidate
-from jaxloader.corpus.formats.raw import WeakEvidence
-from jaxloader.corpus.formats.table import FORMATS
-from jaxloader.corpus.names import some
+from jaxloader.corpus.formats.raw import AmbiguousWidthError
+from jaxloader.corpus.formats.registry import FORMATS
 from jaxloader.corpus.shards import Shard
 from jaxloader.errors import DataError
 from jaxloader.storage.files import EDGE
@@ -67,25 +66,30 @@ def load_tokens(
     stated = _id_dtype(dtype)
     given = locate_all(_entries(path), storage_options, cache_dir=cache_dir, cache_limit=cache_limit)
     remote = any(location.remote for location in given)
-    finder = Finder()
-    groups = _each(finder.find, given, remote)
+    finder = FileFinder()
+    groups = _map(finder.find, given, remote)
     # A list such as sorted(glob("data/*")) names a token file and its side files.
     named = {file.location for group in groups for file in group if not file.by_side_file}
     files = [file for group in groups for file in group if not (file.by_side_file and file.location in named)]
 
     # Masks and offsets are known by name where they can be, since many would not even open.
-    companions = doubts.Companions(asked=set(given))
-    files = companions.sift_by_name(files)
+    auxiliary = file_warnings.AuxiliaryFiles(asked=set(given))
+    files = auxiliary.filter_by_name(files)
     opened = list(_open_all(files, stated, remote))
-    wanted = companions.sift(files, [each.describes_ids for each in opened])
+    wanted = auxiliary.filter(files, [each.looks_auxiliary for each in opened])
     shards = [each.shard for each in compress(opened, wanted)]
     _check(shards, stated)
 
-    if left_out := sorted(set(finder.passed_over), key=natural_key):
+    if skipped := sorted(set(finder.skipped), key=natural_key):
         warn(
-            f"Left out, as not token files: {some(left_out)}. Name the files that you mean, or match them with a glob"
+            f"Skipped files that are not token files: {abbreviate(skipped)}. To read them, name them, or match them "
+            "with a glob."
         )
-    for warning in (*companions.warnings(), *doubts.about_files(groups, given), *doubts.about_shards(shards)):
+    for warning in (
+        *auxiliary.warnings(),
+        *file_warnings.file_set_warnings(groups, given),
+        *file_warnings.shard_warnings(shards),
+    ):
         warn(warning)
     return Corpus(shards)
 
@@ -121,7 +125,7 @@ def _entries(path: Path | Iterable[Path]) -> list[str]:
     return entries if isinstance(path, Sequence | np.ndarray) else sorted(entries, key=natural_key)
 
 
-def _each(work: Callable[[T], U], items: Sequence[T], parallel: bool) -> list[U]:
+def _map(work: Callable[[T], U], items: Sequence[T], parallel: bool) -> list[U]:
     if not parallel or len(items) == 1:
         return [work(item) for item in items]
     pool = ThreadPoolExecutor(_PARALLEL_OPENS)
@@ -133,30 +137,30 @@ def _each(work: Callable[[T], U], items: Sequence[T], parallel: bool) -> list[U]
 
 class _Opened(NamedTuple):
     shard: Shard
-    describes_ids: bool = False
+    looks_auxiliary: bool = False
 
 
-def _open(token_file: TokenFile, dtype: np.dtype | None) -> _Opened | WeakEvidence:
+def _open(token_file: TokenFile, dtype: np.dtype | None) -> _Opened | AmbiguousWidthError:
     if token_file.listed:
         return _Opened(token_file.listed())
     file = token_file.location.file()
     candidate = Candidate(token_file.location, file, file.read(0, EDGE), dtype)
     try:
         shard = next(shard for format in FORMATS.values() if (shard := format.read(candidate)))
-    except WeakEvidence as doubt:
+    except AmbiguousWidthError as doubt:
         return doubt
-    return _Opened(shard, doubts.describes_ids(shard, candidate.head))
+    return _Opened(shard, file_warnings.looks_auxiliary(shard, candidate.head))
 
 
 def _open_all(files: list[TokenFile], dtype: np.dtype | None, parallel: bool) -> Iterator[_Opened]:
-    results = _each(partial(_open, dtype=dtype), files, parallel)
+    results = _map(partial(_open, dtype=dtype), files, parallel)
     # A last shard of a few ids cannot show its width, but all the others can show it for it.
     raw = [each.shard for each in results if isinstance(each, _Opened) and each.shard.format == "raw"]
     widths = {shard.tokens.dtype for shard in raw}
     for file, result in zip(files, results, strict=True):
-        if isinstance(result, WeakEvidence) and len(widths) == 1 and widths <= set(result.plausible):
+        if isinstance(result, AmbiguousWidthError) and len(widths) == 1 and widths <= set(result.plausible):
             result = _open(file, *widths)
-        if isinstance(result, WeakEvidence):
+        if isinstance(result, AmbiguousWidthError):
             raise DataError(*result.args)
         yield result
 

@@ -12,7 +12,7 @@ from jaxloader.errors import DataError
 MANIFEST_NAME = "manifest.json"
 KIND = "jaxloader corpus"
 NEWEST_FORMAT = 2
-REPAIR = "Restore it from a copy, or make the corpus again"
+REPAIR_ADVICE = "Restore it from a copy, or make the corpus again"
 
 SHARD_FILE = (
     r"shard-[0-9]{5,}-[0-9]{5,}-[0-9a-f]{16}\."
@@ -75,7 +75,7 @@ def is_text_column(file_name: str) -> bool:
 
 
 @dataclass(frozen=True, kw_only=True)
-class TokenizerFacts:
+class TokenizerInfo:
     """What a corpus remembers of the tokenizer that made it."""
 
     name: str
@@ -91,7 +91,7 @@ class Manifest:
     """What a corpus folder holds."""
 
     dtype: Annotated[str, msgspec.Meta(pattern=r"\Au?int(8|16|32|64)\Z")]
-    tokenizer: TokenizerFacts | None = None
+    tokenizer: TokenizerInfo | None = None
     shards: Annotated[tuple[ShardEntry, ...], msgspec.Meta(min_length=1)]
     skipped: _Count = 0
     """How many bad records were left out."""
@@ -135,7 +135,7 @@ class Manifest:
         return json.dumps(content, indent=1).encode() + b"\n"
 
 
-def as_json(part: ShardEntry | TokenizerFacts) -> dict[str, object]:
+def as_json(part: ShardEntry | TokenizerInfo) -> dict[str, object]:
     """A part of a manifest, as its file has it."""
     return {
         k: value for k, value in asdict(part).items() if k not in _OPTIONAL_KEYS or value not in (None, {})
@@ -170,4 +170,7 @@ def parse_manifest(data: bytes, where: str) -> Manifest:
 
 
 def _damaged(where: str, cause: str) -> DataError:
-    return DataError(f"{where} is damaged: {cause}. {REPAIR}.")
+    return DataError(f"{where} is damaged: {cause}. {REPAIR_ADVICE}.")
+
+
+TokenizerFacts = TokenizerInfo  # FORWARDER

@@ -7,17 +7,18 @@ index in memory. `selection.py` has the kind that holds documents in any order.
 from __future__ import annotations
 
 import copy
+import hashlib
+from collections.abc import Callable, Sequence
 from functools import cached_property, partial
 from typing import Self
 
 import numpy as np
 
-from jaxloader.corpus.columns import Columns, joined, taken
-from jaxloader.corpus.fingerprint import fingerprint, sample
-from jaxloader.corpus.index import DocumentIndex, EndTable
-from jaxloader.corpus.joined import JoinedShards
-from jaxloader.corpus.manifest import TokenizerFacts
-from jaxloader.corpus.shards import Shard
+from jaxloader.corpus.columns import Columns, concat_columns, readers_of, take_columns
+from jaxloader.corpus.index import DocumentIndex, InMemoryIndex
+from jaxloader.corpus.manifest import TokenizerInfo
+from jaxloader.corpus.ragged import bounds_of, fetch_if_remote, offsets, read_runs, rows_with_runs
+from jaxloader.corpus.shards import JoinedShards, Shard, join_shards
 from jaxloader.spans import Span
 from jaxloader.storage.joined import JoinedArray
 
@@ -33,11 +34,13 @@ class Store:
         self.files, self.start, self.length = files, 0, files.ids.length
         # An empty shard may not know the names of the columns.
         filled = [shard for shard in files.shards if shard.documents and shard.documents.ends.length]
-        self.columns = joined([shard.columns for shard in filled] if files.index else [])
+        self.columns = concat_columns([shard.columns for shard in filled] if files.index else [])
 
     def view(self, start: int, stop: int) -> Store:
         """Tokens `start` to `stop`, with what lies there of each document."""
-        view = self.with_columns(taken(self.columns, partial(self.documents_within, start, stop)))
+        # Without its columns, so that those which the view replaces are freed.
+        documents = partial(self.with_columns(Columns({})).documents_within, start, stop)
+        view = self.with_columns(take_columns(self.columns, documents))
         vars(view).pop("_documents", None)
         view.start, view.length = self.start + int(start), int(stop - start)
         return view
@@ -63,7 +66,7 @@ class Store:
         return "+".join(dict.fromkeys(shard.format for shard in self.shards))
 
     @property
-    def tokenizer(self) -> TokenizerFacts | None:
+    def tokenizer(self) -> TokenizerInfo | None:
         """What the first shard that knows its tokenizer says of it."""
         return next((shard.tokenizer for shard in self.shards if shard.tokenizer), None)
 
@@ -159,7 +162,7 @@ class Store:
         return fingerprint(self.document_count, runs) if self.has_ends else "none"
 
     @property
-    def _index(self) -> DocumentIndex | EndTable:
+    def _index(self) -> DocumentIndex | InMemoryIndex:
         if self.files.index is None:
             raise ValueError("this corpus does not record where its documents end")
         return self.files.index
@@ -189,3 +192,109 @@ class Store:
         """Ends in `_index` as ends in this store, in place."""
         ends -= self.start
         return np.minimum(ends, self.length, out=ends)
+
+
+class Selection(Store):
+    """Document `i` is the run of `files` from `starts[i]`, and lies at `bounds[i] : bounds[i + 1]` here."""
+
+    def __init__(self, files: JoinedShards, starts: np.ndarray, bounds: np.ndarray, columns: Columns) -> None:
+        self.files, self.starts, self.bounds, self.columns = files, starts, bounds, columns
+        self.start, self.length, self._documents = 0, int(bounds[-1]), range(len(starts))
+
+    def __getstate__(self) -> dict[str, object]:
+        return {name: value for name, value in vars(self).items() if name != "_index"}
+
+    @cached_property
+    def _index(self) -> InMemoryIndex:
+        return InMemoryIndex(self.bounds[1:])
+
+    def lengths(self, documents: np.ndarray) -> np.ndarray:
+        lengths = self.bounds[1:][documents]
+        lengths -= self.bounds[documents]
+        return lengths
+
+    def select(self, documents: np.ndarray) -> Selection:
+        """These documents, in this order. The array is kept, and must not change."""
+        bounds = bounds_of(self.lengths(documents))
+        return Selection(self.files, self.starts[documents], bounds, take_columns(self.columns, documents))
+
+    def view(self, start: int, stop: int) -> Selection:
+        documents = self.documents_within(start, stop)
+        starts, lengths = self._clipped(documents, start, stop)
+        return Selection(self.files, starts, bounds_of(lengths), take_columns(self.columns, documents))
+
+    def spans(self, start: int, stop: int) -> tuple[Span, ...]:
+        starts, lengths = self._runs(np.array([start]), stop - start)
+        runs = zip(starts.tolist(), (starts + lengths).tolist(), strict=True)
+        return tuple(span for run in runs for span in self.files.spans(*run))
+
+    def _read(self, array: JoinedArray, start: int, stop: int) -> np.ndarray:
+        return read_runs(array, *self._runs(np.array([start]), stop - start))
+
+    def _windows(self, array: JoinedArray, starts: np.ndarray, width: int) -> np.ndarray:
+        firsts, lengths = self._runs(starts, width)
+        array, firsts = fetch_if_remote(array, firsts, lengths)
+        return rows_with_runs(array, firsts, lengths, offsets(lengths), (len(starts), width))
+
+    def _runs(self, starts: np.ndarray, width: int) -> tuple[np.ndarray, np.ndarray]:
+        """The starts in the files, and the lengths, of the runs that make up these windows in turn."""
+        if len(starts) and not 0 <= starts.min() <= starts.max() <= self.length - width:
+            raise IndexError(f"a window of {width:,} lies outside the {self.length:,} tokens")
+        rows, documents = self._index.near(starts, width, unfinished=True)
+        lows = starts[rows]
+        firsts, lengths = self._clipped(documents, lows, lows + width)
+        real = np.flatnonzero(lengths > 0)
+        return firsts[real], lengths[real]
+
+    def _clipped(
+        self, documents: np.ndarray, low: np.ndarray | int, high: np.ndarray | int
+    ) -> tuple[np.ndarray, np.ndarray]:
+        """What lies of each document between two positions, as runs of the files."""
+        begins = self.bounds[documents]
+        low, high = np.maximum(begins, low), np.minimum(self.bounds[1:][documents], high)
+        return self.starts[documents] + (low - begins), high - low
+
+    def _ids_fingerprint(self) -> str:
+        digest = hashlib.sha256()
+        for array in (self.starts, self.bounds):
+            digest.update(np.ascontiguousarray(array, "<i8").data)
+        ids = self.files.ids
+        return f"{fingerprint(ids.length, ids.windows)}, index {digest.hexdigest()[:32]}"
+
+
+def selection_of(store: Store) -> Selection:
+    """The same documents, with their index in memory."""
+    if isinstance(store, Selection):
+        return store
+    bounds = np.zeros(store.document_count + 1, np.int64)
+    bounds[1:] = store.read_ends(0, store.document_count)
+    starts = bounds[:-1] + store.start if store.start else bounds[:-1]
+    return Selection(store.files, starts, bounds, store.columns)
+
+
+def join_selections(parts: Sequence[Selection]) -> Selection:
+    """The documents of all `parts`, one part after another."""
+    files, firsts = join_shards([part.files for part in parts])
+    starts = np.concatenate([part.starts + first for part, first in zip(parts, firsts, strict=True)])
+    bounds = bounds_of(np.concatenate([np.diff(part.bounds) for part in parts]))
+    filled = [part for part in parts if part.document_count] or parts
+    return Selection(files, starts, bounds, concat_columns([readers_of(part.columns) for part in filled]))
+
+
+WindowReader = Callable[[np.ndarray, int], np.ndarray]
+"""Gives a `[len(starts), width]` array of the numbers from each start."""
+
+RUNS = 128
+RUN_LENGTH = 256
+
+
+def fingerprint(length: int, windows: WindowReader) -> str:
+    """The length, and a hash of evenly spaced runs. docs/reference/token-formats.md has the definition."""
+    return f"{length}:{hashlib.sha256(sample(length, windows).astype('<i8').tobytes()).hexdigest()[:32]}"
+
+
+def sample(length: int, windows: WindowReader) -> np.ndarray:
+    if length <= RUNS * RUN_LENGTH:
+        return windows(np.zeros(1, np.int64), length)
+    starts = [run * (length - RUN_LENGTH) // (RUNS - 1) for run in range(RUNS)]
+    return windows(np.array(starts, np.int64), RUN_LENGTH)

@@ -4,6 +4,7 @@ import contextlib
 import dataclasses
 import hashlib
 import json
+import re
 from collections.abc import Iterable, Iterator
 from typing import IO
 
@@ -11,18 +12,27 @@ import msgspec
 import numpy as np
 from numpy.typing import DTypeLike
 
-from jaxloader.corpus import destination
-from jaxloader.corpus.chunks import Chunk, Origins
+from jaxloader.corpus.columns import common_dtype
 from jaxloader.corpus.formats import npy
-from jaxloader.corpus.growing import GrowingArray
-from jaxloader.corpus.manifest import Manifest, ShardEntry, TokenizerFacts
+from jaxloader.corpus.manifest import (
+    KIND,
+    MANIFEST_NAME,
+    SHARD_FILE,
+    Manifest,
+    ShardEntry,
+    TokenizerInfo,
+    parse_manifest,
+)
+from jaxloader.corpus.output import Chunk, GrowingArray, Origins
 from jaxloader.errors import DataError
+from jaxloader.storage.drafts import PARTIAL
 from jaxloader.storage.locations import Location
+from jaxloader.storage.locks import LEASE, NOTICE, UNFINISHED_NAME, Lock, locked
 
 SHARD_TOKENS = 1 << 28
 """`write_folder` ends a shard with the document that takes it to so many ids."""
 
-_STEP = 1 << 20
+_BLOCK = 1 << 20
 
 
 def checksum(file: IO[bytes]) -> str:
@@ -43,7 +53,7 @@ class ShardWriter(contextlib.ExitStack):
         self._folder = folder
         self._ids, self._ends = self._array(dtype), self._array(np.int64)
         self._mask: GrowingArray | None = None
-        self._columns: dict[str, GrowingArray | _Texts] = {}
+        self._columns: dict[str, GrowingArray | _TextColumn] = {}
         self._origins = self._draft()
         self._origin_count = 0
         self._next_origin: tuple[str, str | None, int] | None = None
@@ -63,8 +73,8 @@ class ShardWriter(contextlib.ExitStack):
             self.last_end = int(chunk.ends[-1]) + self.tokens
         if self._mask is None and chunk.mask is not None and not chunk.mask.all():
             self._mask = self._array(bool)
-            for start in range(0, self.tokens, _STEP):
-                self._mask.append(np.ones(min(_STEP, self.tokens - start), bool))
+            for start in range(0, self.tokens, _BLOCK):
+                self._mask.append(np.ones(min(_BLOCK, self.tokens - start), bool))
         if self._mask is not None:
             self._mask.append(np.ones(len(chunk.ids), bool) if chunk.mask is None else chunk.mask)
         self._ids.append_ids(chunk.ids)
@@ -77,20 +87,22 @@ class ShardWriter(contextlib.ExitStack):
     def publish(self, part: int, index: int, text_sha256: str | None = None) -> ShardEntry:
         """Puts the files in the folder, and closes the writer."""
         with self:
-            drafts = {"tokens.npy": npy.finished(self._ids)}
+            drafts = {"tokens.npy": npy.write_header(self._ids)}
             if self._ends.length:
-                drafts["ends.npy"] = npy.finished(self._ends)
+                drafts["ends.npy"] = npy.write_header(self._ends)
             if self._origin_count:
                 drafts["origins.jsonl"] = self._origins
             if self._mask is not None:
-                drafts["mask.npy"] = npy.finished(self._mask)
+                drafts["mask.npy"] = npy.write_header(self._mask)
             columns = {}
             for number, (name, column) in enumerate(self._columns.items()):
                 if column.length != self._ends.length:
                     raise DataError(f"Not every document has a value for the column {name!r}. Give each one.")
-                text = isinstance(column, _Texts)
+                text = isinstance(column, _TextColumn)
                 columns[name] = f"column-{number}.{'jsonl' if text else 'npy'}"
-                drafts[columns[name]] = column.file if isinstance(column, _Texts) else npy.finished(column)
+                drafts[columns[name]] = (
+                    column.file if isinstance(column, _TextColumn) else npy.write_header(column)
+                )
             sums = {suffix: checksum(draft) for suffix, draft in drafts.items()}
             names = {suffix: _file_name(part, index, sums.values(), suffix) for suffix in drafts}
             for suffix, draft in drafts.items():
@@ -116,12 +128,20 @@ class ShardWriter(contextlib.ExitStack):
     def _add_column(self, name: str, values: np.ndarray) -> None:
         numbers = values.dtype.kind in "biuf"
         if name not in self._columns:
-            self._columns[name] = self._array(values.dtype) if numbers else _Texts(self._draft())
+            self._columns[name] = self._array(values.dtype) if numbers else _TextColumn(self._draft())
         column = self._columns[name]
         if numbers != isinstance(column, GrowingArray):
             raise DataError(f"The column {name!r} holds both numbers and text. Make it all one or the other.")
         if isinstance(column, GrowingArray):
-            column.widen(values.dtype)
+            if column.dtype == np.uint64 and values.dtype.kind == "i" and values.min() >= 0:
+                values = values.astype(np.uint64)
+            # Earlier values are read back only if the type must change, which happens a few times at most.
+            earlier = (
+                [np.empty(0, column.dtype)]
+                if np.result_type(column.dtype, values) == column.dtype
+                else column
+            )
+            column.convert(common_dtype(name, [*earlier, values]))
         column.append(values)
 
     def _add_origins(self, run: Origins) -> None:
@@ -133,7 +153,7 @@ class ShardWriter(contextlib.ExitStack):
         self._origin_count += count
 
 
-class _Texts:
+class _TextColumn:
     """A column of text, as one JSON string a line."""
 
     def __init__(self, file: IO[bytes]) -> None:
@@ -156,18 +176,18 @@ def write_folder(
     chunks: Iterable[Chunk],
     *,
     overwrite: bool = False,
-    tokenizer: TokenizerFacts | None = None,
+    tokenizer: TokenizerInfo | None = None,
 ) -> Manifest:
     """Makes `folder` the corpus of these chunks, whose ids must lie from 0 to 2^31 - 1."""
-    with destination.writing(folder, overwrite, resuming=False) as lock:
+    with locked_for_writing(folder, overwrite, resuming=False) as lock:
         written = list(_write_shards(folder, chunks))
         dtype = written[-1][1]
         shards = (
-            entry if own == dtype else _widened(folder, entry, index)
+            entry if own == dtype else _widen_shard(folder, entry, index)
             for index, (entry, own) in enumerate(written)
         )
         manifest = Manifest(dtype=dtype.name, tokenizer=tokenizer, shards=tuple(shards))
-        destination.finish(lock, manifest)
+        write_manifest(lock, manifest)
     return manifest
 
 
@@ -175,7 +195,7 @@ def _write_shards(folder: Location, chunks: Iterable[Chunk]) -> Iterator[tuple[S
     with contextlib.ExitStack() as stack:
         writer, index = stack.enter_context(ShardWriter(folder, np.uint16)), 0
         for chunk in chunks:
-            while (room := _room(writer, chunk)) < len(chunk.ids):
+            while (room := _ids_that_fit(writer, chunk)) < len(chunk.ids):
                 head, chunk = chunk.cut(room)
                 writer.add(head)
                 yield writer.publish(0, index), writer.dtype
@@ -184,7 +204,7 @@ def _write_shards(folder: Location, chunks: Iterable[Chunk]) -> Iterator[tuple[S
         yield writer.publish(0, index), writer.dtype
 
 
-def _room(writer: ShardWriter, chunk: Chunk) -> int:
+def _ids_that_fit(writer: ShardWriter, chunk: Chunk) -> int:
     """How many of the chunk's ids belong in this shard."""
     wanted = SHARD_TOKENS - writer.tokens
     if chunk.ends is None or writer.last_end >= SHARD_TOKENS:
@@ -193,15 +213,128 @@ def _room(writer: ShardWriter, chunk: Chunk) -> int:
     return int(closing[0]) if len(closing) else len(chunk.ids)
 
 
-def _widened(folder: Location, entry: ShardEntry, index: int) -> ShardEntry:
+def _widen_shard(folder: Location, entry: ShardEntry, index: int) -> ShardEntry:
     """Gives 32 bits to the ids of a shard that was finished before any id needed them."""
     with (folder / entry.tokens_file).open() as narrow, folder.draft() as draft:
         ids = GrowingArray(draft, np.uint32, npy.HEADER)
         narrow.seek(npy.HEADER)
-        while data := narrow.read(_STEP):
+        while data := narrow.read(_BLOCK):
             ids.append(np.frombuffer(data, "<u2"))
-        digest = checksum(npy.finished(ids))
+        digest = checksum(npy.write_header(ids))
         name = _file_name(0, index, [digest], "tokens.npy")
         (folder / name).publish(draft)
     others = {file: entry.sha256[file] for file in entry.files[1:]}
     return dataclasses.replace(entry, tokens_file=name, sha256={name: digest, **others})
+
+
+OVERWRITE = "--overwrite (overwrite=True in Python)"
+# Files of this name are deleted, so it must be one that no user's file has.
+CHECKPOINT_FILE = UNFINISHED_NAME + r"\.receipt-[0-9]{5,}(-[0-9]{5,})?\.json"
+"""The notes from which `tokenize` goes on after a failure."""
+
+_TEMPORARY_FILE = re.compile("|".join([SHARD_FILE, CHECKPOINT_FILE, PARTIAL]))
+
+
+def is_corpus_file(name: str) -> bool:
+    """Whether writing a corpus makes files of this name."""
+    return name in (MANIFEST_NAME, UNFINISHED_NAME) or bool(
+        _TEMPORARY_FILE.fullmatch(name) or re.fullmatch(LEASE, name)
+    )
+
+
+def _has_checkpoints(names: Iterable[str]) -> bool:
+    """Whether a folder with these files holds work from which `tokenize` can go on."""
+    return any(re.fullmatch(CHECKPOINT_FILE, name) for name in names)
+
+
+def existing_corpus(folder: Location, overwrite: bool) -> Manifest | None:
+    """The finished corpus that is in the way, if any. Raises if the folder is not ours to write to."""
+    names = folder.names()
+    marker, manifest = (
+        (folder / name).read() if name in names else None for name in (UNFINISHED_NAME, MANIFEST_NAME)
+    )
+    if marker and not marker.startswith(NOTICE[:9]):
+        raise _name_taken_error(folder, UNFINISHED_NAME)
+    if manifest is not None:
+        if KIND.encode() not in manifest and not any(re.fullmatch(SHARD_FILE, name) for name in names):
+            raise _name_taken_error(folder, MANIFEST_NAME)
+        try:
+            return None if overwrite else parse_manifest(manifest, str(folder / MANIFEST_NAME))
+        except DataError as error:
+            raise FileExistsError(f"{error} To replace the corpus, pass {OVERWRITE}.") from None
+    others = sorted(
+        name for name in names if not name.startswith((".", UNFINISHED_NAME)) and name != "lost+found"
+    )
+    if others and not marker and not overwrite:
+        raise FileExistsError(
+            f"{folder} is not empty, and is no corpus of ours: it holds {others[0]}"
+            f"{f' and {len(others) - 1:,} more' if others[1:] else ''}. Choose another folder, or pass "
+            f"{OVERWRITE} to write the corpus beside those files."
+        )
+    return None
+
+
+def _name_taken_error(folder: Location, name: str) -> FileExistsError:
+    return FileExistsError(
+        f"{folder / name} was not written by jaxloader, and a corpus needs that name. "
+        "Move the file, or choose another folder."
+    )
+
+
+def _check_no_corpus(folder: Location, overwrite: bool) -> None:
+    """Raises unless a new corpus may be written to `folder`."""
+    if existing_corpus(folder, overwrite):
+        raise FileExistsError(f"{folder} already holds a corpus. Choose another folder, or pass {OVERWRITE}.")
+
+
+@contextlib.contextmanager
+def locked_for_writing(folder: Location, overwrite: bool, *, resuming: bool = True) -> Iterator[Lock]:
+    """Holds `folder` while a corpus is written to it. The caller ends with `finish`.
+
+    A caller that is not `resuming` makes no use of receipts, and may not discard them unasked.
+    """
+    _check_no_corpus(folder, overwrite)
+    with locked(folder) as lock:
+        before, manifest = set(folder.names()), (folder / MANIFEST_NAME).read()
+        try:
+            if manifest is not None:  # Another run may have finished since the check.
+                _check_no_corpus(folder, overwrite)
+            if not (resuming or overwrite) and _has_checkpoints(before):
+                raise FileExistsError(
+                    f"{folder} holds an unfinished run of tokenize. Choose another folder, or pass {OVERWRITE}."
+                )
+            yield lock
+        except BaseException as error:
+            with contextlib.suppress(OSError):
+                lock.check()
+                temporary = set(filter(_TEMPORARY_FILE.fullmatch, folder.names()))
+                if _has_checkpoints(temporary):
+                    error.add_note(
+                        f"Finished shards are kept in {folder}: the same command goes on from them."
+                    )
+                elif (folder / MANIFEST_NAME).read() == manifest:  # Else this run has finished after all.
+                    folder.delete(temporary - before)
+                    # What an earlier run left keeps its mark.
+                    folder.delete([] if manifest is None and temporary & before else [UNFINISHED_NAME])
+            raise
+
+
+def write_manifest(lock: Lock, manifest: Manifest) -> None:
+    """Makes the folder that corpus."""
+    lock.check()
+    (lock.folder / MANIFEST_NAME).write(manifest.to_bytes())
+    _delete_unlisted(lock.folder, manifest)
+
+
+def remove_leftovers(folder: Location) -> None:
+    """Removes what a run that was killed has left beside a finished corpus."""
+    if UNFINISHED_NAME in folder.names():
+        with locked(folder):
+            if manifest := existing_corpus(folder, overwrite=False):
+                _delete_unlisted(folder, manifest)
+
+
+def _delete_unlisted(folder: Location, manifest: Manifest) -> None:
+    needed = {name for shard in manifest.shards for name in shard.files}
+    folder.delete(name for name in folder.names() if _TEMPORARY_FILE.fullmatch(name) and name not in needed)
+    folder.delete([UNFINISHED_NAME])

@@ -14,10 +14,10 @@ import numpy as np
 
 from jaxloader.aliases import Dataset
 from jaxloader.arguments import flag, integer
-from jaxloader.datasets.agreement import tokenizer_disagreement
-from jaxloader.datasets.base import RowDataset, form_of, source_of
+from jaxloader.datasets.base import RowDataset, Source, form_of, source_of
 from jaxloader.datasets.contract import check_dataset
-from jaxloader.datasets.rows import sides
+from jaxloader.datasets.rows import sides, width
+from jaxloader.datasets.tokenizer_mismatch import tokenizer_mismatch
 from jaxloader.sampling.interleave import Shares
 from jaxloader.sampling.keys import MAIN_SOURCE
 from jaxloader.sampling.plan import Plan
@@ -29,6 +29,10 @@ Weights = Mapping[str, float | Fraction | str]
 _FRACTION = re.compile(r"([0-9]+)(?:/([1-9][0-9]*))?")
 _MAX_READABLE_DENOMINATOR = 10**6
 _MAX_STAGES_SHOWN = 8
+
+
+class StreamedDataset:
+    """Base class of datasets that have no length, and whose rows only a loader can read. See `stream`."""
 
 
 class Mixture:
@@ -73,10 +77,9 @@ def mix(
     Mixture(code 30%, web 70%)
     """
     _check_sources(sources)
-    ours = {name: data for name, data in sources.items() if isinstance(data, RowDataset)}
-    _check_rows_agree(ours)
-    if len(ours) > 1 and (disagreement := tokenizer_disagreement(list(map(source_of, ours.values())))):
-        warn(disagreement.message)
+    check_sources_agree(
+        {name: source_of(data) for name, data in sources.items() if isinstance(data, RowDataset)}
+    )
     shares = as_stages(weights, lambda stage: shares_of(stage, sources))
     return Mixture(dict(sorted(sources.items())), shares, flag("carry", carry))
 
@@ -130,6 +133,11 @@ def capped_weights(
     {'maths': Fraction(1, 5), 'web': Fraction(4, 5)}
     """
     _check_sources(sources)
+    if streams := [name for name, data in sources.items() if isinstance(data, StreamedDataset)]:
+        raise TypeError(
+            f"capped_weights needs the length of each source, but {streams[0]!r} is a stream, whose length is "
+            "unknown. Tokenize it into a corpus first, or choose its weight yourself."
+        )
     if isinstance(weights, Stages):
         raise TypeError(
             "capped_weights takes the weights of one stage. Call it for each, with that stage's rows."
@@ -160,19 +168,26 @@ def _check_sources(sources: object) -> None:
     for name, data in sources.items():
         if isinstance(data, Mixture):
             raise TypeError(f"Source {name!r} is a mixture, and mixtures do not nest. List its sources here.")
-        check_dataset(data, f"Source {name!r}")
+        if not isinstance(data, StreamedDataset):
+            check_dataset(data, f"Source {name!r}")
 
 
-def _check_rows_agree(sources: Mapping[str, RowDataset]) -> None:
-    lengths = {name: data.context_len for name, data in sources.items()}
+def check_sources_agree(sources: Mapping[str, Source]) -> None:
+    """Raises unless the rows of these sources can share a batch. Warns if their tokenizers differ."""
+    schemas = {name: form_of(source) for name, source in sources.items()}
+    lengths = {name: width(schema) for name, schema in schemas.items()}
     if len(set(lengths.values())) > 1:
-        raise ValueError(f"Sources must agree in row length, but have {lengths}. Give them one context_len.")
-    kinds = {name: sides(form_of(source_of(data))) for name, data in sources.items()}
+        raise ValueError(
+            f"The sources of a mixture must have rows of one length, but have {lengths}. Give them the same "
+            "context_len."
+        )
     for side, what in (("chosen.", "preference pairs"), ("prompt.", "prompts")):
-        if 0 < len(names := [name for name, kind in kinds.items() if side in kind]) < len(sources):
+        if 0 < len(names := [name for name in sources if side in sides(schemas[name])]) < len(sources):
             raise ValueError(
                 f"Sources {names} give {what} and the others do not, so they cannot share a batch"
             )
+    if len(sources) > 1 and (mismatch := tokenizer_mismatch(list(sources.values()))):
+        warn(mismatch.message)
 
 
 def shares_of(weights: object, sources: Collection[str]) -> Shares:

@@ -9,9 +9,10 @@ from typing import Any
 import numpy as np
 
 from jaxloader.arguments import seed_value
-from jaxloader.corpus.corpus import Corpus, as_corpus, documents_of, store_of
+from jaxloader.corpus.corpus import Corpus, as_corpus, store_of, store_with_documents
 from jaxloader.corpus.store import Store
 from jaxloader.datasets.instruction import InstructionDataset, UnpackedDataset
+from jaxloader.datasets.mixture import StreamedDataset
 from jaxloader.datasets.tokens import TokenDataset
 from jaxloader.records import located, with_places
 from jaxloader.records.keeping import needed_value
@@ -41,6 +42,11 @@ def split(data: Any, fraction: float, *, seed: int | None = None, by: str | None
             "The windows of a TokenDataset overlap, so splitting it would leak training tokens into the "
             "held-out part. Split the corpus, and make a TokenDataset of each part."
         )
+    if isinstance(data, StreamedDataset):
+        raise TypeError(
+            "A stream cannot be split, because its length is unknown. Hold out some of its files, filter the "
+            "records by a hash in its build function, or make a corpus with tokenize and split that."
+        )
     is_tokens = isinstance(data, Corpus) or (hasattr(data, "__array__") and getattr(data, "ndim", 0) == 1)
     is_records = isinstance(data, Sequence) and not isinstance(data, str | bytes | Mapping)
     if not (is_tokens or is_records or isinstance(data, InstructionDataset)):
@@ -63,7 +69,7 @@ def split(data: Any, fraction: float, *, seed: int | None = None, by: str | None
         cut = _to_document_end(store, _cut(len(data), fraction))
         return Corpus(store.view(0, cut)), Corpus(store.view(cut, len(data)))
     use = "Tokens are cut in one place, which takes no seed. A split at random"
-    n = documents_of(data, use).document_count if is_tokens else len(data)
+    n = store_with_documents(data, use).document_count if is_tokens else len(data)
     cut = _cut(n, fraction)
     parts = np.split(np.arange(n) if seed is None else shuffled_indices(n, n, seed, 0), [cut])
     first, rest = (_subset(data, np.sort(part) if is_tokens else part) for part in parts)

@@ -25,6 +25,8 @@ class Use(IntEnum):
     BORDERS = 7
     BLOCK_ROWS = 8
     SPLIT = 9
+    STREAM_RANGES = 10
+    STREAM_ROWS = 11
 
 
 def scramble(x: Words) -> Words:

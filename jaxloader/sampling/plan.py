@@ -74,6 +74,8 @@ class Plan:
     """How many steps' worth of rows are skipped before some steps."""
     carry: bool = False
     """Whether each stage makes up for the rounding of the stages before it."""
+    streams: frozenset[str] = frozenset()
+    """The sources that order their own rows. For these, a row's index is its rank."""
 
     @cached_property
     def names(self) -> tuple[str, ...]:
@@ -116,9 +118,7 @@ class Plan:
 
     def step_at(self, position: int) -> tuple[int, int]:
         """Returns the step and row at `position`. A position that is skipped has a negative row."""
-        segment = self._segments[
-            bisect_right(self._segments, position, key=lambda segment: segment.reached) - 1
-        ]
+        segment = self._segments[bisect_right(self._segments, position, key=lambda each: each.reached) - 1]
         steps = max(0, (position - segment.position) // segment.size)
         return segment.step + steps, position - segment.position - steps * segment.size
 
@@ -238,6 +238,8 @@ class Plan:
         return bisect_right(self._stages, position, key=lambda stage: stage.start) - 1
 
     def _indices(self, source: int, ranks: np.ndarray) -> np.ndarray:
+        if self.names[source] in self.streams:
+            return ranks
         return self.sampler(self.sizes[self.names[source]], 1, self.seeds[source], ranks)[..., 0]
 
     def _draw_mixed(self, positions: np.ndarray) -> Draw:

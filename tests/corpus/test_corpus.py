@@ -166,7 +166,7 @@ def test_what_is_not_ids_is_refused(tokens, error, cause):
 )
 def test_document_ends_boundaries_and_spans_equal_a_plain_reference(shards, held, data):
     with tempfile.TemporaryDirectory() as folder, pytest.MonkeyPatch.context() as patch:
-        patch.setattr(index, "MOST_HELD", 10**6 if held else 0)
+        patch.setattr(index, "MAX_ENDS_IN_MEMORY", 10**6 if held else 0)
         paths, ends, total = [], [], 0
         for number, (kind, count, documents) in enumerate(shards):
             own = random_ends(count, documents, seed=count)
@@ -225,7 +225,7 @@ def sparse_datatrove(folder, ends):
 
 @pytest.mark.parametrize("lengths", ["even", "wild"])
 def test_a_large_index_is_searched_without_being_read(tmp_path, monkeypatch, lengths):
-    monkeypatch.setattr(index, "MOST_HELD", 1000)
+    monkeypatch.setattr(index, "MAX_ENDS_IN_MEMORY", 1000)
     rng = np.random.default_rng(0)
     ends = np.cumsum(
         rng.geometric(0.01, 10**6)
@@ -246,7 +246,7 @@ def test_a_large_index_is_searched_without_being_read(tmp_path, monkeypatch, len
 
 @pytest.mark.parametrize("most_held", [0, 10**6])
 def test_damage_deep_in_an_index_is_found_when_it_is_read(tmp_path, monkeypatch, most_held):
-    monkeypatch.setattr(index, "MOST_HELD", most_held)
+    monkeypatch.setattr(index, "MAX_ENDS_IN_MEMORY", most_held)
     ends = np.arange(1, 30_000) * 10
     ends[5000] = 7
     corpus = load_tokens(sparse_datatrove(tmp_path, ends))

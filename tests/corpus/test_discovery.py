@@ -280,7 +280,7 @@ def test_masks_and_offsets_among_token_files_are_left_out_and_told(tmp_path, nam
     else:
         np.save(tmp_path / name, content)
     for path in (tmp_path, tmp_path / "*"):
-        with pytest.warns(UserWarning, match=f"Left out, as masks, offsets.*{name}"):
+        with pytest.warns(UserWarning, match=f"Skipped files that seem to hold masks, offsets.*{name}"):
             assert list(load_tokens(path)) == joined(A, B)
 
 
@@ -290,7 +290,9 @@ def test_masks_in_a_folder_of_their_own_are_left_out_unless_it_is_named(tmp_path
         (tmp_path / name).mkdir()
         np.save(tmp_path / name / "0.npy", content)
     for path in (tmp_path, tmp_path / "*" / "*.npy"):
-        with pytest.warns(UserWarning, match=r"Left out, as masks.*attention_mask/0\.npy.*labels/0\.npy"):
+        with pytest.warns(
+            UserWarning, match=r"Skipped files that seem to hold masks.*attention_mask/0\.npy.*labels/0\.npy"
+        ):
             assert list(load_tokens(path)) == joined(A)
     assert list(load_tokens([tmp_path / "input_ids", tmp_path / "labels"])) == joined(A, B)
 
@@ -298,7 +300,7 @@ def test_masks_in_a_folder_of_their_own_are_left_out_unless_it_is_named(tmp_path
 def test_a_file_that_looks_like_offsets_is_read_if_it_is_asked_for(tmp_path):
     ids, offsets = write("npy", tmp_path / "ids", A), write("npy", tmp_path / "offsets", OFFSETS)
     assert list(load_tokens(offsets)) == list(load_tokens(tmp_path / "off*")) == OFFSETS.tolist()
-    with pytest.warns(UserWarning, match=r"Read as ids, though.*offsets\.npy"):
+    with pytest.warns(UserWarning, match=r"read as ids, though.*offsets\.npy"):
         assert list(load_tokens([ids, offsets])) == joined(A, OFFSETS)
 
 

@@ -234,11 +234,21 @@ def test_a_bad_id_is_named_with_its_place_and_never_wraps(tmp_path, dtype, bad, 
         data[9]
 
 
-@given(st.integers(1, 6), st.integers(1, 9), st.integers(0, 40), st.integers(0, 40))
+@given(st.integers(1, 6), st.integers(1, 9), st.integers(0, 30), st.integers(0, 30))
 def test_covering_gives_the_rows_that_hold_a_stretch(length, stride, start, stop):
     data = jl.TokenDataset(range(30), length, stride)
     expected = [i for i, (x, y) in enumerate(data) if {*x, *y} & set(range(start, stop))]
-    assert list(data.covering(start, stop)) == expected
+    rows = data.covering(start, stop)
+    assert list(rows) == expected and rows.start <= rows.stop
+
+
+def test_covering_refuses_offsets_past_the_end_and_warns_of_a_stop_there():
+    data = jl.TokenDataset(range(100), 10, 10)
+    for start, stop in ((100, 101), (180, 200), (180, 20)):
+        with pytest.raises(ValueError, match="past the end of this dataset's 100 tokens"):
+            data.covering(start, stop)
+    with pytest.warns(UserWarning, match="past the end"):
+        assert data.covering(75, 200) == range(7, 9)
 
 
 @pytest.mark.parametrize(

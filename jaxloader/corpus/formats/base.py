@@ -6,12 +6,10 @@ from typing import IO, NamedTuple
 
 import numpy as np
 
-from jaxloader.corpus.chunks import Chunk
-from jaxloader.corpus.growing import GrowingArray
-from jaxloader.corpus.index import disordered
-from jaxloader.corpus.manifest import TokenizerFacts
+from jaxloader.corpus.index import unsorted_ends_error
+from jaxloader.corpus.manifest import TokenizerInfo
+from jaxloader.corpus.output import Chunk, GrowingArray, Summary
 from jaxloader.corpus.shards import Shard
-from jaxloader.corpus.summary import Summary
 from jaxloader.errors import DataError
 from jaxloader.storage.extent import Extent
 from jaxloader.storage.files import EDGE, File
@@ -44,7 +42,7 @@ class Target(NamedTuple):
     check_room: Callable[[Sequence[Location]], None]
     """Raises unless these files, the first of which holds the ids, may be written and will read back."""
     tokens: int | None = None
-    tokenizer: TokenizerFacts | None = None
+    tokenizer: TokenizerInfo | None = None
 
     @contextlib.contextmanager
     def drafts(self, *side_names: str) -> Iterator[list[IO[bytes]]]:
@@ -82,7 +80,7 @@ class Format(NamedTuple):
     """The token file, which may be missing, that this is a side file of."""
 
 
-def damaged(kind: str, file: File, cause: str) -> DataError:
+def damaged_file_error(kind: str, file: File, cause: str) -> DataError:
     return DataError(f"{file.name} is a damaged or cut-off {kind}: {cause}. {COPY_AGAIN}")
 
 
@@ -94,7 +92,7 @@ def side_file(location: Location) -> tuple[File, bytes]:
     return file, head
 
 
-def ids_to_the_end(file: File, offset: int, count: int, dtype: np.dtype, source: str) -> Extent:
+def checked_extent(file: File, offset: int, count: int, dtype: np.dtype, source: str) -> Extent:
     """The `count` ids from `offset`, which `source` promises and which must fill the file exactly."""
     size = offset + count * dtype.itemsize
     if size != file.size:
@@ -110,7 +108,7 @@ def last_end(ends: Extent) -> int:
     """The end of the last document. The ends just before it are checked now, and others when they are read."""
     last = np.append(0, ends.read(max(0, ends.length - _CHECKED_ENDS), ends.length))
     if (last[1:] < last[:-1]).any():
-        raise disordered(ends.file)
+        raise unsorted_ends_error(ends.file)
     return int(last[-1])
 
 

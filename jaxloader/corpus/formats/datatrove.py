@@ -9,21 +9,20 @@ from collections.abc import Iterable
 
 import numpy as np
 
-from jaxloader.corpus.chunks import Chunk
 from jaxloader.corpus.formats.base import (
     Candidate,
     Format,
     Target,
-    damaged,
-    ids_to_the_end,
+    checked_extent,
+    damaged_file_error,
     last_end,
     side_file,
     write_ids,
 )
-from jaxloader.corpus.formats.raw import UINT32, reading_of
-from jaxloader.corpus.growing import GrowingArray
-from jaxloader.corpus.shards import Index, Shard
-from jaxloader.corpus.summary import Summary
+from jaxloader.corpus.formats.raw import UINT32, guess_dtype
+from jaxloader.corpus.index import ShardIndex
+from jaxloader.corpus.output import Chunk, GrowingArray, Summary
+from jaxloader.corpus.shards import Shard
 from jaxloader.errors import DataError
 from jaxloader.storage.extent import Extent
 from jaxloader.storage.locations import Location
@@ -39,7 +38,7 @@ def read(candidate: Candidate) -> Shard | None:
     width, count = _metadata(metadata) if metadata else (None, None)
     if index:
         count = last_end(ends := _ends(index))
-        documents, source = Index(ends), f"its index {ends.file.name}"
+        documents, source = ShardIndex(ends), f"its index {ends.file.name}"
     elif width is not None:
         warn(f"{file.name}.index is missing, so {file.name} has no document ends")
         documents, source = None, f"{file.name}.metadata"
@@ -52,11 +51,11 @@ def read(candidate: Candidate) -> Shard | None:
             f"bytes, but the file has {file.size:,}. Copy both files again"
         )
     dtype = np.dtype(f"<u{width or (file.size // count if count else 2)}")
-    if width is None and count >= 128 and reading_of(candidate.head) == UINT32:
+    if width is None and count >= 128 and guess_dtype(candidate.head) == UINT32:
         dtype = UINT32  # If it was cut off at exactly half, the size check is about to say so.
-    tokens, mask = ids_to_the_end(file, 0, count, dtype, source), None
+    tokens, mask = checked_extent(file, 0, count, dtype, source), None
     if loss:
-        mask = ids_to_the_end(side_file(loss)[0], 0, count, np.dtype(np.uint8), source)
+        mask = checked_extent(side_file(loss)[0], 0, count, np.dtype(np.uint8), source)
     return Shard("datatrove", tokens, documents, mask=mask)
 
 
@@ -67,14 +66,14 @@ def _metadata(location: Location) -> tuple[int | None, int | None]:
     _, bar, width = first.rpartition(b"|")
     if bar and width not in (b"2", b"4"):
         cause = f"its first line must end with |2 or |4, the bytes per id, not with {width!r:.40}"
-        raise damaged("datatrove metadata file", file, cause)
+        raise damaged_file_error("datatrove metadata file", file, cause)
     return int(width) if bar else None, int(second) if re.fullmatch(rb"[0-9]{1,19}", second) else None
 
 
 def _ends(location: Location) -> Extent:
     file, _ = side_file(location)
     if file.size % 8:
-        raise damaged(
+        raise damaged_file_error(
             "datatrove index", file, f"its {file.size:,} bytes are not a whole number of 8-byte ends"
         )
     return Extent(file, 0, file.size // 8, np.dtype("<i8"))

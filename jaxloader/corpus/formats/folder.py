@@ -11,22 +11,21 @@ from typing import cast
 import msgspec
 import numpy as np
 
-from jaxloader.corpus.chunks import Chunk
 from jaxloader.corpus.columns import TEXT
 from jaxloader.corpus.formats import npy
 from jaxloader.corpus.formats.base import Format, Target, last_end
-from jaxloader.corpus.index import disordered
+from jaxloader.corpus.index import ShardIndex, unsorted_ends_error
 from jaxloader.corpus.manifest import (
     KIND,
     MANIFEST_NAME,
-    REPAIR,
+    REPAIR_ADVICE,
     SHARD_FILE,
     Manifest,
     is_text_column,
     parse_manifest,
 )
-from jaxloader.corpus.shards import Index, Shard
-from jaxloader.corpus.summary import Summary, summarize
+from jaxloader.corpus.output import Chunk, Summary, describe_origin, summarize
+from jaxloader.corpus.shards import Shard
 from jaxloader.corpus.writer import write_folder
 from jaxloader.errors import DataError
 from jaxloader.storage.extent import Extent
@@ -38,7 +37,7 @@ _LARGEST_MANIFEST = 256 << 20
 _FEW_SHARDS = 8  # Of a remote corpus with more, a shard is checked when it is first read.
 
 
-def manifest_in(folder: Location) -> Manifest | None:
+def read_manifest(folder: Location) -> Manifest | None:
     """The manifest, if `folder` is a corpus of ours. Raises if it is only part of one."""
     if not folder.has(MANIFEST_NAME):
         if folder.has(UNFINISHED_NAME):
@@ -53,7 +52,7 @@ def manifest_in(folder: Location) -> Manifest | None:
         if len(names) > 1 and not any(re.fullmatch(SHARD_FILE, name) for name in names):
             return None  # Other tools use that name too.
     if file.size > _LARGEST_MANIFEST:
-        raise DataError(f"{file.name} has {file.size:,} bytes, which no manifest has. {REPAIR}")
+        raise DataError(f"{file.name} has {file.size:,} bytes, which no manifest has. {REPAIR_ADVICE}")
     return parse_manifest(head + file.read(len(head), file.size), file.name)
 
 
@@ -69,7 +68,7 @@ def open_shard(folder: Location, manifest: Manifest, number: int, *, lazily: boo
     tokens = array(entry.tokens_file, entry.tokens, np.dtype(manifest.dtype))
     index = mask = None
     if entry.ends_file:
-        index = Index(array(entry.ends_file, entry.documents, np.dtype(np.int64), last=entry.tokens))
+        index = ShardIndex(array(entry.ends_file, entry.documents, np.dtype(np.int64), last=entry.tokens))
     if entry.mask_file:
         mask = array(entry.mask_file, entry.tokens, np.dtype(bool))._replace(dtype=np.dtype(np.uint8))
     columns = {
@@ -87,35 +86,35 @@ def _array(
     location = folder / name
     if lazily and re.fullmatch(SHARD_FILE, name):  # Only such a name always means the same bytes.
         dtype = dtype.newbyteorder("<")
-        return Extent(_Unchecked(location, length, dtype, last), npy.HEADER, length, dtype)
-    extent = _opened(location, length, dtype)
+        return Extent(_LazyShardFile(location, length, dtype, last), npy.HEADER, length, dtype)
+    extent = _open_array(location, length, dtype)
     if last is not None and last_end(extent) != last:
-        raise disordered(extent.file)
+        raise unsorted_ends_error(extent.file)
     return extent
 
 
-def _listed(location: Location) -> File:
+def _listed_file(location: Location) -> File:
     if not location.is_file():
-        raise DataError(f"{location.path} is missing, though {MANIFEST_NAME} lists it. {REPAIR}")
+        raise DataError(f"{location.path} is missing, though {MANIFEST_NAME} lists it. {REPAIR_ADVICE}")
     return location.file()
 
 
-def _opened(location: Location, length: int, dtype: np.dtype) -> Extent:
-    file = _listed(location)
+def _open_array(location: Location, length: int, dtype: np.dtype) -> Extent:
+    file = _listed_file(location)
     return _checked(file, file.read(0, 2 * npy.HEADER), length, dtype)
 
 
 def _checked(file: File, head: bytes, length: int, dtype: np.dtype) -> Extent:
-    extent = npy.array_in(file, head, "biu")
+    extent = npy.read_header(file, head, "biu")
     if (extent.length, extent.dtype.str[1:]) != (length, dtype.str[1:]):
         raise DataError(
             f"{file.name} holds {extent.length:,} {extent.dtype.name} numbers, but {MANIFEST_NAME} lists "
-            f"{length:,} {dtype.name}. {REPAIR}"
+            f"{length:,} {dtype.name}. {REPAIR_ADVICE}"
         )
     return extent
 
 
-class _Unchecked(File):
+class _LazyShardFile(File):
     """A remote array of which only the manifest has spoken. Its header is fetched along with its first read."""
 
     remote = True
@@ -128,7 +127,7 @@ class _Unchecked(File):
 
     @staticmethod
     def fill(requests: Sequence[Request]) -> None:
-        arrays = [cast(_Unchecked, request.file) for request in requests]
+        arrays = [cast(_LazyShardFile, request.file) for request in requests]
         heads = {array: bytearray(npy.HEADER) for array in arrays if not array.checked}
         reads = [request._replace(file=array.file) for array, request in zip(arrays, requests, strict=True)]
         try:
@@ -137,37 +136,41 @@ class _Unchecked(File):
             # The store says that the file has changed. If it was never right, opening it says how.
             for array in heads:
                 if array.name in str(error):
-                    _opened(array.location, array.length, array.dtype)
+                    _open_array(array.location, array.length, array.dtype)
             raise
         for array, head in heads.items():
             if _checked(array.file, bytes(head), array.length, array.dtype).dtype != array.dtype:
                 raise DataError(
-                    f"{array.name} is big-endian, which the files of a corpus never are. {REPAIR}"
+                    f"{array.name} is big-endian, which the files of a corpus never are. {REPAIR_ADVICE}"
                 )
             array.checked = True
         for array, (_, offset, target) in zip(arrays, requests, strict=True):
             closes = array.last is not None and offset + len(target) == array.size
             if closes and int.from_bytes(target[-8:], "little") != array.last:
-                raise disordered(array)
+                raise unsorted_ends_error(array)
 
 
 def _column(location: Location, sha256: str, documents: int) -> np.ndarray:
-    file = _listed(location)
+    file = _listed_file(location)
     data = file.read(0, file.size)
     if hashlib.sha256(data).hexdigest() != sha256:
-        raise DataError(f"{file.name} is damaged: its checksum is not that in {MANIFEST_NAME}. {REPAIR}")
+        raise DataError(
+            f"{file.name} is damaged: its checksum is not that in {MANIFEST_NAME}. {REPAIR_ADVICE}"
+        )
     if is_text_column(location.name):
         try:
             values = np.array(msgspec.json.Decoder(str).decode_lines(data), TEXT)
         except (msgspec.DecodeError, UnicodeError) as error:
             raise DataError(
-                f"{file.name} does not hold a JSON string on each line ({error}). {REPAIR}"
+                f"{file.name} does not hold a JSON string on each line ({error}). {REPAIR_ADVICE}"
             ) from None
     else:
-        _, offset, length, dtype = npy.array_in(file, data[:EDGE], "biuf")
+        _, offset, length, dtype = npy.read_header(file, data[:EDGE], "biuf")
         values = np.frombuffer(data, dtype, length, offset)
     if len(values) != documents:
-        raise DataError(f"{file.name} has {len(values):,} values for {documents:,} documents. {REPAIR}")
+        raise DataError(
+            f"{file.name} has {len(values):,} values for {documents:,} documents. {REPAIR_ADVICE}"
+        )
     return values
 
 
@@ -183,10 +186,8 @@ class _OriginsFile:
         try:
             after = bisect.bisect_right(lines, document, key=lambda line: json.loads(line)["document"])
             run = json.loads(lines[:after][-1])
-            file, offset = run["file"], document - run["document"]
-            if "line" in run:
-                return f"{file}:{run['line'] + offset}"
-            return f"{file}, record {run['record'] + offset}" if "record" in run else str(file)
+            unit = next((unit for unit in ("line", "record") if unit in run), None)
+            return describe_origin(run["file"], unit, run.get(unit, 0) + document - run["document"])
         except (ValueError, LookupError, TypeError, RecursionError):
             raise DataError(
                 f"{self.location.path} is damaged: it does not say where document {document} of its shard came "
@@ -213,3 +214,6 @@ FORMAT = Format(
     write,
     ("ends", "mask", "columns"),
 )
+
+
+manifest_in = read_manifest  # FORWARDER

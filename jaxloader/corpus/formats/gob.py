@@ -7,10 +7,9 @@ from functools import partial
 
 import numpy as np
 
-from jaxloader.corpus.chunks import Chunk
-from jaxloader.corpus.formats.base import Candidate, Format, Target, damaged
+from jaxloader.corpus.formats.base import Candidate, Format, Target, damaged_file_error
+from jaxloader.corpus.output import Chunk, Summary
 from jaxloader.corpus.shards import Shard
-from jaxloader.corpus.summary import Summary
 from jaxloader.errors import DataError
 from jaxloader.storage.extent import Extent
 from jaxloader.storage.files import EDGE, DecodedFile, File
@@ -26,10 +25,10 @@ _REMOTE_READ = 1 << 25
 _LARGEST_MESSAGE = 8 << 30  # Go's decoder refuses one of this many bytes.
 # A message that defines type 64 as []int, and the start of a value of that type.
 _INTS_TYPE, _INTS_VALUE = bytes.fromhex("0b 7f 02 01 02 ff80 00 01 04 00 00"), bytes.fromhex("ff80 00")
-_damaged = partial(damaged, "Go gob")
+_damaged = partial(damaged_file_error, "Go gob")
 
 
-class _GobCursor:
+class _Cursor:
     def __init__(self, data: bytes) -> None:
         self.data, self.at = data, 0
 
@@ -54,7 +53,7 @@ def read(candidate: Candidate) -> Shard | None:
 
 def _byte_slice(file: File, head: bytes) -> Shard | None:
     """Go sends a `[]uint8` as plain bytes, with no definition."""
-    cursor = _GobCursor(head)
+    cursor = _Cursor(head)
     try:
         end = cursor.number() + cursor.at
         cursor.at += 2
@@ -68,9 +67,9 @@ def _byte_slice(file: File, head: bytes) -> Shard | None:
     return Shard("gob", Extent(file, cursor.at, count, np.dtype(np.uint8)))
 
 
-def _definition(head: bytes) -> tuple[int, int, _GobCursor] | None:
+def _definition(head: bytes) -> tuple[int, int, _Cursor] | None:
     """The slice's type id, its elements' type id, and what follows; None if this defines no slice."""
-    cursor = _GobCursor(head)
+    cursor = _Cursor(head)
     try:
         end = cursor.number() + cursor.at
         negative_id = cursor.number()

@@ -7,10 +7,16 @@ from functools import partial
 import numpy as np
 
 from jaxloader.arguments import INT32_MAX
-from jaxloader.corpus.chunks import Chunk
-from jaxloader.corpus.formats.base import Candidate, Format, Target, damaged, ids_to_the_end, write_ids
+from jaxloader.corpus.formats.base import (
+    Candidate,
+    Format,
+    Target,
+    checked_extent,
+    damaged_file_error,
+    write_ids,
+)
+from jaxloader.corpus.output import Chunk, Summary
 from jaxloader.corpus.shards import Shard
-from jaxloader.corpus.summary import Summary
 from jaxloader.errors import DataError
 
 HEADER = 1024
@@ -18,7 +24,7 @@ STREAMS: dict[int, tuple[int, np.dtype]] = {20240520: (1, np.dtype("<u2")), 2024
 """The version and dtype that go with each magic number."""
 
 _OTHERS = {20240522: "evaluation examples", 20240328: "a tokenizer", 20240326: "model weights"}
-_damaged = partial(damaged, "llm.c file")
+_damaged = partial(damaged_file_error, "llm.c file")
 
 
 def read(candidate: Candidate) -> Shard | None:
@@ -41,7 +47,7 @@ def read(candidate: Candidate) -> Shard | None:
         raise _damaged(
             file, f"it has version {version}, but the magic number {magic} goes with version {expected}"
         )
-    return Shard("llmc", ids_to_the_end(file, HEADER, count, dtype, "its llm.c header"))
+    return Shard("llmc", checked_extent(file, HEADER, count, dtype, "its llm.c header"))
 
 
 def write(target: Target, chunks: Iterable[Chunk]) -> Summary:

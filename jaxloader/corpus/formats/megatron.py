@@ -9,19 +9,18 @@ from typing import IO
 import numpy as np
 
 from jaxloader.arguments import INT32_MAX
-from jaxloader.corpus.chunks import Chunk
 from jaxloader.corpus.formats.base import (
     Candidate,
     Format,
     Target,
-    damaged,
-    ids_to_the_end,
+    checked_extent,
+    damaged_file_error,
     side_file,
     write_ids,
 )
-from jaxloader.corpus.growing import GrowingArray
-from jaxloader.corpus.shards import Index, Shard
-from jaxloader.corpus.summary import Summary
+from jaxloader.corpus.index import ShardIndex
+from jaxloader.corpus.output import Chunk, GrowingArray, Summary
+from jaxloader.corpus.shards import Shard
 from jaxloader.errors import DataError
 from jaxloader.storage.extent import Extent
 from jaxloader.storage.files import File
@@ -32,7 +31,7 @@ MAGIC = b"MMIDIDX\0\0"
 _HEADER = struct.Struct("<9sQBQQ")
 _DTYPES = {1: "u1", 2: "i1", 3: "<i2", 4: "<i4", 5: "<i8", 6: "<f8", 7: "<f4", 8: "<u2"}
 _CHECKED = 4096  # So many entries at each end are checked on opening, and the others when they are read.
-_damaged = partial(damaged, "Megatron index")
+_damaged = partial(damaged_file_error, "Megatron index")
 
 
 def side_files(file: Location) -> list[Location]:
@@ -72,7 +71,7 @@ def read(candidate: Candidate) -> Shard | None:
         if not (begins and sizes.min() >= 0 and np.array_equal(np.diff(places), sizes[:-1])):
             raise _damaged(index, "the offsets of its sequences do not follow from their lengths")
         size = int(places[-1]) + int(sizes[-1])
-    tokens = ids_to_the_end(file, 0, size // dtype.itemsize, dtype, f"its index {index.name}")
+    tokens = checked_extent(file, 0, size // dtype.itemsize, dtype, f"its index {index.name}")
 
     for start, stop in _both_ends(bound_count):
         values = bounds.read(start, stop)
@@ -82,7 +81,7 @@ def read(candidate: Candidate) -> Shard | None:
     if bound_count <= 1 and sequences:  # Its writer never closed a document.
         return Shard("megatron", tokens)
     ends = Extent(index, bounds.offset + 8, max(0, bound_count - 1), bounds.dtype)
-    return Shard("megatron", tokens, Index(ends, offsets))
+    return Shard("megatron", tokens, ShardIndex(ends, offsets))
 
 
 def _header(index: File, head: bytes, file: File) -> tuple[np.dtype, int, int]:

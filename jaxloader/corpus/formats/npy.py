@@ -9,11 +9,16 @@ from typing import IO
 
 import numpy as np
 
-from jaxloader.corpus.chunks import Chunk
-from jaxloader.corpus.formats.base import Candidate, Format, Target, damaged, ids_to_the_end, write_ids
-from jaxloader.corpus.growing import GrowingArray
+from jaxloader.corpus.formats.base import (
+    Candidate,
+    Format,
+    Target,
+    checked_extent,
+    damaged_file_error,
+    write_ids,
+)
+from jaxloader.corpus.output import Chunk, GrowingArray, Summary
 from jaxloader.corpus.shards import Shard
-from jaxloader.corpus.summary import Summary
 from jaxloader.errors import DataError
 from jaxloader.storage.extent import Extent
 from jaxloader.storage.files import File
@@ -27,16 +32,16 @@ _LONGEST_HEADER = 10_000
 _USUAL = re.compile(
     rb"\{'descr': '([<>|][iu][1248])', 'fortran_order': False, 'shape': \(([0-9]{1,19}),\), \} *\n"
 )
-_damaged = partial(damaged, ".npy file")
+_damaged = partial(damaged_file_error, ".npy file")
 
 
 def read(candidate: Candidate) -> Shard | None:
     if not candidate.head.startswith(MAGIC):
         return None
-    return Shard("npy", array_in(candidate.file, candidate.head, "iu"))
+    return Shard("npy", read_header(candidate.file, candidate.head, "iu"))
 
 
-def array_in(file: File, head: bytes, kinds: str) -> Extent:
+def read_header(file: File, head: bytes, kinds: str) -> Extent:
     """The array in `file`, which begins with `head`. Its dtype must be of one of these kinds."""
     version = head[6:8]
     if not head.startswith(MAGIC) or version not in (b"\1\0", b"\2\0", b"\3\0"):
@@ -66,7 +71,7 @@ def array_in(file: File, head: bytes, kinds: str) -> Extent:
             f"{file.name} has the shape {shape}, and a token file must have one dimension. Save it with "
             ".reshape(-1), or pass np.load(path, mmap_mode='r').reshape(-1) in place of a corpus"
         )
-    return ids_to_the_end(file, offset, shape[0], dtype, "its .npy header")
+    return checked_extent(file, offset, shape[0], dtype, "its .npy header")
 
 
 def _parse(file: File, header: bytes) -> tuple[tuple[int], np.dtype]:
@@ -79,7 +84,7 @@ def _parse(file: File, header: bytes) -> tuple[tuple[int], np.dtype]:
     return shape, dtype  # type: ignore[return-value]
 
 
-def finished(array: GrowingArray) -> IO[bytes]:
+def write_header(array: GrowingArray) -> IO[bytes]:
     """The file of `array`, which left room for this header."""
     array.file.seek(0)
     fields = {"descr": array.dtype.str, "fortran_order": False, "shape": (array.length,)}
@@ -89,7 +94,7 @@ def finished(array: GrowingArray) -> IO[bytes]:
 
 def write(target: Target, chunks: Iterable[Chunk]) -> Summary:
     with target.drafts() as (file,):
-        finished(ids := write_ids(file, chunks, HEADER))
+        write_header(ids := write_ids(file, chunks, HEADER))
     return target.summary(ids.dtype.name, ids.length)
 
 

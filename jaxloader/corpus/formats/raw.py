@@ -1,16 +1,19 @@
-"""Ids with no header, as nanoGPT and OLMo write them. It is the format of last resort, and needs evidence."""
+"""Raw ids with no header, as nanoGPT and OLMo write them.
+
+Any file can be read as raw ids, so this format is tried last. Without `dtype=`, a file opens only if a sample of its
+bytes shows that it holds uint16 or uint32 ids. docs/reference/token-formats.md lists the cases.
+"""
 
 import struct
 from collections.abc import Iterable
 
 import numpy as np
 
-from jaxloader.corpus.chunks import Chunk
 from jaxloader.corpus.formats import gob, llmc, megatron, npy
 from jaxloader.corpus.formats.base import COPY_AGAIN, Candidate, Format, Target, write_ids
-from jaxloader.corpus.formats.foreign import foreign_kind
+from jaxloader.corpus.formats.not_tokens import refuse_other_files
+from jaxloader.corpus.output import Chunk, Summary
 from jaxloader.corpus.shards import Shard
-from jaxloader.corpus.summary import Summary
 from jaxloader.errors import DataError
 from jaxloader.storage.extent import Extent
 from jaxloader.storage.files import EDGE, File, Request
@@ -18,19 +21,17 @@ from jaxloader.terminal import warn
 
 UINT16, UINT32 = np.dtype("<u2"), np.dtype("<u4")
 
-_LARGEST_ID = 2**20 - 1
-_SMALLEST = -(2**15)  # Padding and ignored labels, such as -1 and -100.
-_TINY = (_LARGEST_ID + 1) >> 16  # The high half of a uint32 id is under this.
-_ENOUGH = 12  # Ids that speak for a width. Chance would do that for 1 uint16 file in 2^12, at the very most.
+_MAX_ID = 2**20 - 1
+_MIN_PADDING = -(2**15)  # Padding and ignored labels, such as -1 and -100.
+_TINY = (_MAX_ID + 1) >> 16  # The high half of a uint32 id is below this.
+_MIN_EVIDENCE = 12  # So many ids must show a width. At most 1 uint16 file in 2**12 would do that by chance.
 _USUAL_EXPONENTS = bytes(sign + top for sign in (0, 128) for top in (0, *range(0x2C, 0x54)))
 """The top byte of a float that is 0, or from about 1e-12 to 1e12."""
-
-_EVERY_BYTE = bytes(range(256))
-_STARTS = (npy.MAGIC, megatron.MAGIC, *(struct.pack("<i", magic) for magic in llmc.STREAMS))
+_MAGIC_NUMBERS = (npy.MAGIC, megatron.MAGIC, *(struct.pack("<i", magic) for magic in llmc.STREAMS))
 
 
-class WeakEvidence(DataError):
-    """A raw file is too short or too even to show its width. It may be any of `plausible`."""
+class AmbiguousWidthError(DataError):
+    """A raw file is too short or too uniform to show how wide its ids are. It may be any of `plausible`."""
 
     plausible: tuple[np.dtype, ...] = ()
 
@@ -38,91 +39,87 @@ class WeakEvidence(DataError):
 def read(candidate: Candidate) -> Shard:
     file, head, dtype = candidate.file, candidate.head, candidate.dtype
     if not file.size:
-        raise DataError(f"{file.name} is empty: it has 0 bytes. {COPY_AGAIN}")
-    if kind := foreign_kind(file, head, None if dtype is None else dtype.itemsize):
-        raise DataError(f"{file.name} is {kind}")
+        raise DataError(f"{file.name} is empty: it has 0 bytes. {COPY_AGAIN}.")
+    refuse_other_files(file, head, dtype)
     if dtype is None:
-        _refuse_remnants(file, head)
-        dtype = _width(file, head)
-    elif len(head) >= 256 and (seen := reading_of(head)) is not None and _contradicts(seen, dtype):
-        warn(f"{file.name} is read as {dtype}, but its bytes look as if it held {seen}. Check dtype=")
+        _refuse_damaged_formats(file, head)
+        dtype = _detect_dtype(file, head)
+    elif dtype.itemsize > 1 and len(head) >= 256:
+        seen = guess_dtype(head)
+        if seen is not None and (
+            seen.kind == "f" or (seen.itemsize, seen.isnative) != (dtype.itemsize, dtype.isnative)
+        ):
+            warn(f"{file.name} is read as {dtype}, but its bytes look as if it held {seen}. Check dtype=.")
     if file.size % dtype.itemsize:
         raise DataError(
             f"{file.name} has {file.size:,} bytes, which is not a whole number of {dtype.name} ids of "
-            f"{dtype.itemsize} bytes. If it was cut off, copy it again; if its ids are of another type, pass "
-            "dtype="
+            f"{dtype.itemsize} bytes. If it was cut off, copy it again. If its ids have another type, pass dtype=."
         )
     return Shard("raw", Extent(file, 0, file.size // dtype.itemsize, dtype))
 
 
-def _contradicts(seen: np.dtype, stated: np.dtype) -> bool:
-    if stated.itemsize == 1:  # Any bytes are ids.
-        return False
-    return seen.kind == "f" or (seen.itemsize, seen.isnative) != (stated.itemsize, stated.isnative)
-
-
-def _refuse_remnants(file: File, head: bytes) -> None:
-    if any(start.startswith(head) for start in _STARTS):
+def _refuse_damaged_formats(file: File, head: bytes) -> None:
+    if any(magic.startswith(head) for magic in _MAGIC_NUMBERS):
         raise DataError(
-            f"{file.name} is cut off: it has only the first {file.size} bytes of a header. {COPY_AGAIN}"
+            f"{file.name} is cut off: it has only the first {file.size} bytes of a header. {COPY_AGAIN}."
         )
     if gob.looks_like_gob(head):
         raise DataError(
             f"{file.name} looks like a Go gob that is damaged, cut off, or not one slice of integers. Encode "
-            "one []int; if it does hold raw ids, pass dtype="
+            "one []int. If the file does hold raw ids, pass dtype=."
         )
 
 
-def _width(file: File, head: bytes) -> np.dtype:
+def _detect_dtype(file: File, head: bytes) -> np.dtype:
+    """Returns uint16 or uint32, or raises an error that says what the file seems to hold."""
     if file.size % 2:
         raise DataError(
-            f"{file.name} has {file.size:,} bytes, an odd number, so it cannot be whole uint16 or uint32 "
-            "ids. If it was cut off, copy it again; if each id is one byte, pass dtype='uint8'"
+            f"{file.name} has {file.size:,} bytes, an odd number, so it cannot hold uint16 or uint32 ids. If it "
+            "was cut off, copy it again. If each id is one byte, pass dtype='uint8'."
         )
-    if _is_plainly_uint16(head):
+    if _is_clearly_uint16(head):
         return UINT16
     for places in (3, 64):
-        if (seen := reading_of(sample := _sample(file, places))) is not None:
+        if (seen := guess_dtype(sample := _sample(file, places))) is not None:
             break
-    if seen is not None:
-        if seen in (UINT16, UINT32):
-            return seen
-        raise DataError(f"{file.name} has no header, and its bytes look like {_advice(seen)}")
-    error = WeakEvidence(
+    if seen is None:
+        raise _ambiguous_width_error(file, sample)
+    if seen.kind == "f":
+        raise DataError(
+            f"{file.name} has no header, and its bytes look like {seen} numbers, but ids must be integers. If they "
+            f"are ids, save np.fromfile(path, '{seen}').astype(np.int32) with np.save. If they are not floats, "
+            "pass dtype=."
+        )
+    if seen not in (UINT16, UINT32):
+        raise DataError(
+            f"{file.name} has no header, and its bytes look like {'' if seen.isnative else 'big-endian '}"
+            f"{seen.name}, not uint16 or uint32. Pass dtype='{seen}', or the type that its ids have."
+        )
+    return seen
+
+
+def _ambiguous_width_error(file: File, sample: bytes) -> AmbiguousWidthError:
+    error = AmbiguousWidthError(
         f"{file.name} has no header, and its {file.size:,} bytes do not show how wide its ids are. Pass "
-        "dtype='uint16' or dtype='uint32', whichever it was written with"
+        "dtype='uint16' or dtype='uint32', whichever it was written with."
     )
     words = np.frombuffer(sample, "<u4", len(sample) // 4)
     if (words >> 16).any() or not words.any() or file.size % 4:
         error.plausible += (UINT16,)
-    if (words <= _LARGEST_ID).all():
+    if (words <= _MAX_ID).all():
         error.plausible += (UINT32,)
-    raise error
+    return error
 
 
-def _is_plainly_uint16(head: bytes) -> bool:
-    """A quick look that settles most real files: low bytes take most values, and high bytes clearly fewer."""
-    lows, highs = (sorted(_distinct(head[at:2048:4]) for at in places) for places in ((0, 2), (1, 3)))
+def _is_clearly_uint16(head: bytes) -> bool:
+    """Settles most real files with no further read: low bytes take most values, and high bytes clearly fewer."""
+    lows, highs = (sorted(len(set(head[at:2048:4])) for at in places) for places in ((0, 2), (1, 3)))
     varied = lows[0] >= max(128, highs[1] + 20) and 2 * highs[0] > highs[1] > 1
     return varied and struct.pack("<2h", -100, -100) not in head
 
 
-def _distinct(data: bytes) -> int:
-    return 256 - len(_EVERY_BYTE.translate(None, data))  # Far quicker than a set.
-
-
-def _advice(seen: np.dtype) -> str:
-    if seen.kind == "f":
-        return (
-            f"{seen} numbers, but ids must be integers. If they are ids, save np.fromfile(path, '{seen}')"
-            ".astype(np.int32) with np.save; if this look is wrong, pass dtype="
-        )
-    order = "" if seen.isnative else "big-endian "
-    return f"{order}{seen.name}, not uint16 or uint32. Pass dtype='{seen}', or the type that its ids have"
-
-
 def _sample(file: File, places: int) -> bytes:
-    """Stretches from all over the file, each at a multiple of 8 bytes."""
+    """Reads from evenly spaced places in the file, each at a multiple of 8 bytes."""
     if file.size <= places * EDGE:
         return file.read(0, file.size)
     sample = memoryview(bytearray(places * EDGE))
@@ -131,30 +128,29 @@ def _sample(file: File, places: int) -> bytes:
     return bytes(sample)
 
 
-def reading_of(sample: bytes) -> np.dtype | None:
-    """The type of the numbers in `sample`, if the evidence is one-sided.
+def guess_dtype(sample: bytes) -> np.dtype | None:
+    """Returns the type of the numbers in `sample`, or None if the bytes do not show it.
 
-    Any two bytes make a `uint16`, so that reading proves nothing by fitting. The others, which few bytes fit
-    by chance, are tried first, and `uint16` must then show evidence of its own.
+    Any two bytes make a valid uint16, so the types that few files fit by chance are tried first.
     """
     words = np.frombuffer(sample, "<u4", len(sample) // 4)
     for order in "<>":
         ints = words.view(f"{order}i4")
-        if len(ints) and ints.min() >= _SMALLEST and ints.max() <= _LARGEST_ID:
-            return _wide_integers(ints)
-    wide = not (words[::2].any() and words[1::2].any())  # An id as a float64 is half zeros.
-    for name in ("<f8", ">f8") if wide else ("<f4", ">f4", "<f8", ">f8"):
-        # Moved by two bytes, floats are noise, but a narrow range of ids is what it was.
+        if len(ints) and ints.min() >= _MIN_PADDING and ints.max() <= _MAX_ID:
+            return _guess_wide_integers(ints)
+    half_zeros = not (words[::2].any() and words[1::2].any())  # As an id in a float64 is.
+    for name in ("<f8", ">f8") if half_zeros else ("<f4", ">f4", "<f8", ">f8"):
+        # Shifted by two bytes, real floats turn into noise, but a narrow range of ids still looks like floats.
         if _are_floats(sample, name) and not _are_floats(sample[2:], name):
             return np.dtype(name)
-    return _narrow_integers(words)
+    return _guess_narrow_integers(words)
 
 
-def _wide_integers(ints: np.ndarray) -> np.dtype | None:
-    """The type of numbers that are all ids or padding when read as 32 bits."""
+def _guess_wide_integers(ints: np.ndarray) -> np.dtype | None:
+    """Tells 32-bit from 64-bit integers, given that all are ids or padding when read as 32 bits."""
     signed = bool(ints.min() < 0)
-    # Numbers whose halves are both tiny may be two ids of a tiny vocabulary.
-    if np.count_nonzero(ints & 0xFFFF >= _TINY) < (2 if signed else _ENOUGH):
+    # A number whose halves are both tiny may be two uint16 ids of a tiny vocabulary.
+    if np.count_nonzero(ints & 0xFFFF >= _TINY) < (2 if signed else _MIN_EVIDENCE):
         return None
     order = ints.dtype.str[0]
     upper_halves = ints[1::2] if order == "<" else ints[::2]
@@ -163,43 +159,43 @@ def _wide_integers(ints: np.ndarray) -> np.dtype | None:
 
 
 def _are_floats(sample: bytes, name: str) -> bool:
-    """Whether these are whole numbers, as ids would be, or many of a usual size, as scores would be."""
+    """Returns whether these are floats that are whole numbers, like ids, or of a usual size, like scores."""
     size = int(name[2:])
     if sample[size - 1 if name[0] == "<" else 0 :: size].translate(None, _USUAL_EXPONENTS):
         return False
     values = np.abs(np.frombuffer(sample, name, len(sample) // size))
     values = np.unique(values[values != 0])
-    whole = ((values % 1 == 0) & (values <= _LARGEST_ID)).all()
+    whole = ((values % 1 == 0) & (values <= _MAX_ID)).all()
     return len(values) >= (2 if whole else 16) and bool(values[0] > 1e-12)
 
 
-def _narrow_integers(words: np.ndarray) -> np.dtype | None:
-    """The type of ids of up to 16 bits."""
-    pairs = np.sort(words.view("<u2"))
+def _guess_narrow_integers(words: np.ndarray) -> np.dtype | None:
+    """Tells uint16 from int16 with padding, from one-byte ids and from big-endian ids."""
+    pairs = words.view("<u2")
     if np.count_nonzero(pairs == 2**16 - 100) > max(4, len(pairs) / 100):
         return np.dtype("<i2")
-    pairs = np.append(pairs[:1], pairs[1:][pairs[1:] != pairs[:-1]])  # Once each, so that padding has no say.
+    pairs = np.unique(pairs)  # Each counts once, so that padding does not decide.
     low, high = pairs & 255, pairs >> 8
     lows, highs = np.bincount(low, minlength=256), np.bincount(high, minlength=256)
-    # How often two pairs agree in their low bytes, in their high bytes, and in one of each.
+    # How often two pairs have the same low byte, the same high byte, and one's low byte as the other's high byte.
     same_low, same_high, across = (int(n) for n in (lows @ (lows - 1), highs @ (highs - 1), lows @ highs))
-    # A vocabulary that needs the high byte uses the low one evenly. Ids of one byte favour the same values in
-    # both places, or stop short of 255 in both.
-    even = len(pairs) ** 2 / 256
-    favoured = across > max(1.15 * even + 6 * even**0.5 + 6, 0.6 * same_low, 0.6 * same_high)
-    short = ((int(max(low.max(initial=0), high.max(initial=0))) + 1) / 256) ** len(pairs) < 1e-8
+    # A vocabulary that needs the high byte uses the low byte evenly. One-byte ids instead favour the same values in
+    # both bytes, or stay below some value in both.
+    by_chance = len(pairs) ** 2 / 256
+    favoured = across > max(1.15 * by_chance + 6 * by_chance**0.5 + 6, 0.6 * same_low, 0.6 * same_high)
+    bounded = ((int(max(low.max(initial=0), high.max(initial=0))) + 1) / 256) ** len(pairs) < 1e-8
     fewer, more = sorted((np.count_nonzero(lows), np.count_nonzero(highs)))
-    if favoured or (short and len(pairs) >= _ENOUGH and more < 2 * fewer):
+    if favoured or (bounded and len(pairs) >= _MIN_EVIDENCE and more < 2 * fewer):
         return np.dtype(np.uint8)
-    # The high byte of an id is the smaller and the less varied one.
+    # The true high byte of an id is the smaller and the less varied of its two.
     lead = np.count_nonzero(high > low) - np.count_nonzero(high < low)
     if lead > 4 * len(pairs) ** 0.5 and same_low > same_high:
         return np.dtype(">u2")
-    return UINT16 if _alike(words & 0xFFFF, words >> 16) else None
+    return UINT16 if _have_similar_sizes(words & 0xFFFF, words >> 16) else None
 
 
-def _alike(first: np.ndarray, second: np.ndarray) -> bool:
-    """Whether the halves of some words are numbers of one size, as ids at even and at odd places are."""
+def _have_similar_sizes(first: np.ndarray, second: np.ndarray) -> bool:
+    """Returns whether two arrays hold numbers of about one size, as the ids at even and at odd positions do."""
     few, many = sorted(np.count_nonzero(half >= _TINY) for half in (first, second))
     if few < 2 or many > 2 * few + 4:
         return False

@@ -1,25 +1,34 @@
 """Files that each open, but may not belong in one corpus."""
 
+import functools
+import re
 from collections.abc import Iterator, Sequence
 from itertools import compress
 from posixpath import basename
 
 import numpy as np
 
-from jaxloader.corpus.discovery import TokenFile
-from jaxloader.corpus.names import is_companion, some
+from jaxloader.corpus.discovery import TokenFile, abbreviate
 from jaxloader.corpus.shards import Shard
 from jaxloader.storage.locations import Location
 from jaxloader.storage.sets import incomplete_sets, mixed_splits
 
+_AUXILIARY = re.compile(
+    r"((loss|labels?|attention|attn)?mask|offset|label)s?|(doc|seq)?(lens|lengths)|idx|index|indices|boundaries"
+    r"|(position|segment|weight|score|start|end|bound|pointer|size)s|(position|segment|doc) ids"
+)
+_WORD = re.compile("[a-z]+")
+# Words that say which file of a set this is, and not what it holds.
+_FILLER = re.compile(r"part|shard|chunk|rank|of|train|val|valid|validation|test|document|sentence")
 
-class Companions:
+
+class AuxiliaryFiles:
     """Sets aside the masks, offsets and the like that lie among token files, unless they were `asked` for."""
 
     def __init__(self, asked: set[Location]) -> None:
         self._asked, self._found = asked, list[Location]()
 
-    def sift(self, files: Sequence[TokenFile], suspects: Sequence[bool]) -> list[bool]:
+    def filter(self, files: Sequence[TokenFile], suspects: Sequence[bool]) -> list[bool]:
         """Whether to read each file. If all are suspects, there are no ids that they could describe."""
         if all(suspects):
             return [True] * len(files)
@@ -28,30 +37,49 @@ class Companions:
             not suspect or file.location in self._asked for file, suspect in zip(files, suspects, strict=True)
         ]
 
-    def sift_by_name(self, files: list[TokenFile]) -> list[TokenFile]:
+    def filter_by_name(self, files: list[TokenFile]) -> list[TokenFile]:
         """The files to read, going by their names and then by their folders', as in `masks/0.npy`."""
-        files = list(compress(files, self.sift(files, [is_companion(file.location.name) for file in files])))
+        files = list(
+            compress(files, self.filter(files, [has_auxiliary_name(file.location.name) for file in files]))
+        )
         named = {location.path for location in self._asked}
         folders = [None if file.listed else file.location.path.rpartition("/")[0] for file in files]
-        suspects = {folder for folder in set(folders) - named if folder and is_companion(basename(folder))}
-        return list(compress(files, self.sift(files, [folder in suspects for folder in folders])))
+        suspects = {
+            folder for folder in set(folders) - named if folder and has_auxiliary_name(basename(folder))
+        }
+        return list(compress(files, self.filter(files, [folder in suspects for folder in folders])))
 
     def warnings(self) -> Iterator[str]:
         found = dict.fromkeys(self._found)
         if read := [file.path for file in found if file in self._asked]:
             yield (
-                f"Read as ids, though they seem to be masks, offsets or the like: {some(read)}. Take out of the "
-                "list what holds no ids"
+                f"These files are read as ids, but seem to hold masks, offsets or similar values: {abbreviate(read)}. "
+                "Remove any that hold no ids from the list."
             )
-        if left_out := [file.path for file in found if file not in self._asked]:
+        if skipped := [file.path for file in found if file not in self._asked]:
             yield (
-                f"Left out, as masks, offsets or the like rather than ids: {some(left_out)}. They have no effect: "
-                "to keep a mask or the documents' ends, pass the documents to jl.convert, as "
-                "docs/guides/importing.md shows. To read such a file as ids, name it in a list"
+                f"Skipped files that seem to hold masks, offsets or similar values: {abbreviate(skipped)}. To keep a "
+                "mask or document ends, pass the documents to jl.convert, as docs/guides/importing.md shows. To read "
+                "such a file as ids, name it in a list."
             )
 
 
-def describes_ids(shard: Shard, head: bytes) -> bool:
+def has_auxiliary_name(name: str) -> bool:
+    """Whether this holds numbers that describe ids, going by the last word that says what it holds.
+
+    >>> [has_auxiliary_name(name) for name in ("labels_mask_part_0000.npy", "doc_offsets.bin", "mask_filling.bin")]
+    [True, True, False]
+    """
+    return _words_are_auxiliary(tuple(_WORD.findall((name.rpartition(".")[0] or name).lower())))
+
+
+@functools.lru_cache(64)  # The files of a set differ only in their numbers.
+def _words_are_auxiliary(words: tuple[str, ...]) -> bool:
+    telling = [word for word in words if not _FILLER.fullmatch(word)]
+    return any(_AUXILIARY.fullmatch(" ".join(telling[-count:])) for count in (1, 2))
+
+
+def looks_auxiliary(shard: Shard, head: bytes) -> bool:
     """Whether a bare array, whose file begins with `head`, looks like a mask or offsets."""
     _, offset, _, dtype = shard.tokens
     count = (len(head) - offset) // dtype.itemsize
@@ -66,7 +94,7 @@ def describes_ids(shard: Shard, head: bytes) -> bool:
     return len(np.unique(np.diff(numbers))) > 6
 
 
-def about_files(groups: Sequence[Sequence[TokenFile]], given: Sequence[Location]) -> Iterator[str]:
+def file_set_warnings(groups: Sequence[Sequence[TokenFile]], given: Sequence[Location]) -> Iterator[str]:
     """Warnings about the files that each of the `given` paths stands for."""
     for group in groups:
         yield from mixed_splits([file.location.path for file in group])
@@ -75,11 +103,11 @@ def about_files(groups: Sequence[Sequence[TokenFile]], given: Sequence[Location]
         yield from incomplete_sets(files)
 
 
-def about_shards(shards: Sequence[Shard]) -> Iterator[str]:
+def shard_warnings(shards: Sequence[Shard]) -> Iterator[str]:
     """Warnings about shards that differ in what they know of their ids."""
     without = [shard.tokens.file.name for shard in shards if not shard.documents]
     if 0 < len(without) < len(shards):
-        yield f"The corpus has no document_ends, since these of its files record none: {some(without)}"
+        yield f"The corpus has no document_ends, since these of its files record none: {abbreviate(without)}"
     makers = {shard.tokenizer.digest: (shard.tokenizer, shard) for shard in shards if shard.tokenizer}
     if len(makers) > 1:
         folders = [
@@ -88,5 +116,5 @@ def about_shards(shards: Sequence[Shard]) -> Iterator[str]:
         ]
         yield (
             f"These folders were made by different tokenizers, so one id may mean different text in each: "
-            f"{some(folders)}. Run `jaxloader tokenize` on all the text with one tokenizer"
+            f"{abbreviate(folders)}. Run `jaxloader tokenize` on all the text with one tokenizer"
         )

@@ -1,0 +1,36 @@
+"""Whether datasets that are used together mean the same by an id."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from jaxloader.datasets.base import Source
+from jaxloader.datasets.tokens import WindowSource
+
+
+class TokenizerMismatch(NamedTuple):
+    certain: bool
+    message: str
+
+
+def tokenizer_mismatch(sources: Sequence[Source]) -> TokenizerMismatch | None:
+    """How the tokenizers of the sources differ, as far as they know them."""
+    examples = [source.examples for source in sources if hasattr(source, "examples")]
+    stores = [each.sides[0] for each in examples] + [s.store for s in sources if isinstance(s, WindowSource)]
+    encoders = [encoder for each in examples for encoder in each.encoders]
+    stored = [shard.tokenizer for store in stores for shard in store.shards if shard.tokenizer]
+    sizes = {facts.vocab_size for facts in stored} | {encoder.engine.size for encoder in encoders}
+    names = ", ".join(dict.fromkeys(repr(each.name) for each in [*encoders, *stored]))
+    if len({encoder.fingerprint for encoder in encoders}) > 1 or len(sizes) > 1:
+        return TokenizerMismatch(
+            True,
+            f"These datasets come from different tokenizers ({names}), so their ids mean different things. "
+            "Build them with the same one.",
+        )
+    # A corpus knows its tokenizer by a hash of the file, which two savings of one tokenizer do not share.
+    digests = {facts.digest for facts in stored}
+    if len(digests) > 1 or (digests and encoders and digests.isdisjoint(e.digest for e in encoders)):
+        return TokenizerMismatch(
+            False,
+            f"These datasets come from different tokenizer files ({names}). Check that they give the same ids.",
+        )
+    return None

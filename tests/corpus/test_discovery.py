@@ -300,7 +300,7 @@ def test_masks_in_a_folder_of_their_own_are_left_out_unless_it_is_named(tmp_path
 def test_a_file_that_looks_like_offsets_is_read_if_it_is_asked_for(tmp_path):
     ids, offsets = write("npy", tmp_path / "ids", A), write("npy", tmp_path / "offsets", OFFSETS)
     assert list(load_tokens(offsets)) == list(load_tokens(tmp_path / "off*")) == OFFSETS.tolist()
-    with pytest.warns(UserWarning, match=r"read as ids, though.*offsets\.npy"):
+    with pytest.warns(UserWarning, match=r"read as ids, but.*offsets\.npy"):
         assert list(load_tokens([ids, offsets])) == joined(A, OFFSETS)
 
 

@@ -1,1 +1,1 @@
-"""Which rows a process holds, and placing and widening them on its devices."""
+"""Getting batches onto the devices: shardings, transfers, and the programs that widen rows there."""

@@ -12,7 +12,7 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec, Sharding, make_sing
 
 
 def resolve(sharding: Any) -> Sharding | None:
-    """The user's argument as a `NamedSharding`, a sharding of one device, or None."""
+    """Converts the user's argument to a `NamedSharding`, a sharding of one device, or None."""
     if isinstance(sharding, jax.Device):
         sharding = make_single_device_sharding(sharding)
     elif isinstance(sharding, Mesh):
@@ -28,8 +28,6 @@ def resolve(sharding: Any) -> Sharding | None:
             "sharding must be a Mesh, a NamedSharding(mesh, spec) on real devices, a Device or None, "
             f"not {sharding!r:.100}"
         )
-    if not sharding.addressable_devices:
-        raise ValueError(f"Process {jax.process_index()} holds none of the devices of {sharding}")
     return sharding
 
 
@@ -37,15 +35,15 @@ def _rows_over(mesh: Mesh) -> NamedSharding:
     long = [name for name, size in mesh.shape.items() if size > 1]
     if len(long) > 1:
         raise ValueError(
-            f"The mesh {dict(mesh.shape)} has several axes that could take the rows. Say which: "
-            f"sharding=NamedSharding(mesh, PartitionSpec({long[0]!r})), or for all of them "
+            f"The mesh {dict(mesh.shape)} has several axes over which the rows could be split. Choose one with "
+            f"sharding=NamedSharding(mesh, PartitionSpec({long[0]!r})), or use them all with "
             f"sharding=NamedSharding(mesh, PartitionSpec({tuple(long)!r}))."
         )
     return NamedSharding(mesh, PartitionSpec(*(long or mesh.axis_names[:1])))
 
 
 def mesh_axes(sharding: Sharding | None, axis: int) -> tuple[str, ...]:
-    """The names of the mesh axes that split one axis of a batch."""
+    """Returns the names of the mesh axes that split one axis of a batch."""
     if not isinstance(sharding, NamedSharding) or axis >= len(sharding.spec):
         return ()
     names = sharding.spec[axis]
@@ -53,25 +51,25 @@ def mesh_axes(sharding: Sharding | None, axis: int) -> tuple[str, ...]:
 
 
 def parts(sharding: Sharding | None, axis: int) -> int:
-    """Into how many parts one axis of a batch is split."""
+    """Returns the number of parts into which one axis of a batch is split."""
     if not isinstance(sharding, NamedSharding):
         return 1
     return math.prod(sharding.mesh.shape[name] for name in mesh_axes(sharding, axis))
 
 
-def check_divides(sharding: Sharding | None, axis: int, size: int, what: str, way_out: str = "") -> None:
-    """Refuses a `size` that the mesh cannot split evenly along `axis`."""
+def check_divides(sharding: Sharding | None, axis: int, size: int, what: str, advice: str = "") -> None:
+    """Raises if the mesh cannot split `size` evenly along `axis`. The message starts with `what`."""
     if size % (count := parts(sharding, axis)):
         above = size + -size % count
         near = f"{above - count} or {above}" if above > count else above
         raise ValueError(
             f"{what} {size} cannot be divided among the {count} devices along {mesh_axes(sharding, axis)}. "
-            + (way_out or f"Use a multiple of {count}, such as {near}.")
+            + (advice or f"Use a multiple of {count}, such as {near}.")
         )
 
 
 def check_row_length(sharding: Sharding | None, context_len: int) -> None:
-    """Refuses a sharding that does not fit arrays of [rows, context_len]."""
+    """Raises if the sharding does not fit arrays of shape `[rows, context_len]`."""
     if isinstance(sharding, NamedSharding) and len(sharding.spec) > 2:
         raise ValueError(
             f"A batch has 2 axes, rows and tokens, but {sharding.spec} names {len(sharding.spec)}"
@@ -80,23 +78,36 @@ def check_row_length(sharding: Sharding | None, context_len: int) -> None:
 
 
 def for_rank(sharding: Any, rank: int) -> Any:
-    """The sharding of an array's first `rank` axes. With none, it replicates."""
+    """Returns the sharding for an array with `rank` axes. For rank 0 it replicates."""
     if isinstance(sharding, NamedSharding) and len(sharding.spec) > rank:
         return sharding.update(spec=PartitionSpec(*sharding.spec[:rank]))
     return sharding
 
 
 def for_leaf(sharding: Any, leaf: np.ndarray | jax.Array) -> Any:
-    """The sharding of an array whose first axis is the batch's rows. The two words of a key are not tokens."""
+    """Returns the sharding for an array whose first axis is the rows. A random key's two words are never split."""
     is_key = leaf.dtype == np.uint32 and leaf.shape[1:] == (2,)
     return for_rank(sharding, 1 if is_key else leaf.ndim)
 
 
+def stacked(sharding: Any) -> Any:
+    """Returns the sharding for a stack of such arrays, whose new first axis is not split."""
+    if isinstance(sharding, NamedSharding):
+        return sharding.update(spec=PartitionSpec(None, *sharding.spec))
+    return sharding
+
+
 @functools.lru_cache(maxsize=256)
 def held_rows(sharding: Sharding | None, size: int) -> np.ndarray:
-    """The rows of a batch of `size` that this process's devices hold, each once, in rising order."""
+    """Returns the rows of a batch of `size` that this process must read, in increasing order.
+
+    These are the rows that its devices hold. A process that has none of the devices still reads one row, to learn
+    the shapes and dtypes of the batch.
+    """
     rows = np.arange(size)
-    if sharding is not None:
+    if sharding is not None and not sharding.addressable_devices:
+        rows = rows[:1]
+    elif sharding is not None:
         indices = for_rank(sharding, 1).addressable_devices_indices_map((size,))
         rows = np.unique(np.concatenate([rows[index] for index in indices.values()]))
     rows.flags.writeable = False
@@ -104,7 +115,7 @@ def held_rows(sharding: Sharding | None, size: int) -> np.ndarray:
 
 
 def among_held(sharding: Sharding | None, size: int, rows: slice) -> slice:
-    """Where one device's `rows` of the global batch lie among `held_rows`."""
+    """Returns where one device's `rows` of the global batch are found in `held_rows`."""
     start, stop, _ = rows.indices(size)
     first = int(np.searchsorted(held_rows(sharding, size), start))
     return slice(first, first + stop - start)

@@ -1,4 +1,4 @@
-"""The numeric arrays in a collated batch: finding them, and putting placed ones in their stead."""
+"""Working on the numeric arrays of a collated batch, which may be made of any containers."""
 
 import copy
 import dataclasses
@@ -13,9 +13,9 @@ from jaxloader.errors import DataError
 
 
 def map_arrays(function: Callable[[Array], object], batch: Tree) -> Tree:
-    """`batch` with `function` applied to each numeric array, in a fixed order.
+    """Returns `batch` with `function` applied to each numeric array, in a fixed order.
 
-    Unlike `jax.tree.map` it keeps the order of a dict's keys, and enters dataclasses and mappings that are no
+    Unlike `jax.tree.map`, it keeps the order of a dict's keys, and also enters dataclasses and mappings that are not
     pytrees. Such a mapping becomes a dict.
     """
     kind = type(batch)
@@ -35,8 +35,57 @@ def map_arrays(function: Callable[[Array], object], batch: Tree) -> Tree:
     return batch
 
 
+def arrays_in(batch: Tree) -> list[Array]:
+    """Returns the numeric arrays of `batch`, in the order in which `map_arrays` visits them."""
+    arrays: list[Array] = []
+    map_arrays(arrays.append, batch)
+    return arrays
+
+
+def batch_shape(batch: Tree) -> object:
+    """Returns a value that is equal for two batches if `stack_batches` can stack them."""
+    if _is_numeric(batch):
+        return batch.shape, batch.dtype
+    if not arrays_in(batch):
+        return type(batch)
+    return type(batch), {key: batch_shape(child) for key, child in _children(batch).items()}
+
+
+def stack_batches(batches: list[Tree]) -> Tree:
+    """Stacks the arrays and numbers of batches along a new first axis. Other values become a list, one for each."""
+    first = batches[0]
+    if _is_numeric(first) or isinstance(first, int | float):
+        return np.stack(batches)
+    if not arrays_in(first):
+        return None if first is None else batches
+    children = list(map(_children, batches))
+    return _with_children(
+        first, {key: stack_batches([each[key] for each in children]) for key in children[0]}
+    )
+
+
+def _children(node: Tree) -> dict[object, Tree]:
+    if type(node) is not dict and not jax.tree_util.all_leaves([node]):
+        return dict(jax.tree.leaves_with_path(node, is_leaf=lambda child: child is not node))
+    if isinstance(node, Mapping):
+        return dict(node)
+    return {field.name: getattr(node, field.name) for field in dataclasses.fields(node)}
+
+
+def _with_children(node: Tree, children: dict) -> Tree:
+    """The inverse of `_children`."""
+    if type(node) is not dict and not jax.tree_util.all_leaves([node]):
+        return jax.tree.structure(node, is_leaf=lambda child: child is not node).unflatten(children.values())
+    if isinstance(node, Mapping):
+        return children
+    node = copy.copy(node)
+    for name, child in children.items():
+        object.__setattr__(node, name, child)
+    return node
+
+
 def as_numpy(value: Array) -> np.ndarray:
-    """Any library's array in NumPy. A tensor may need gradients, be on a GPU, or hold bfloat16."""
+    """Converts any library's array to NumPy. A PyTorch tensor may need gradients, be on a GPU, or hold bfloat16."""
     torch = sys.modules.get("torch")
     if not (torch and isinstance(value, torch.Tensor)):
         return np.asarray(value)
@@ -45,8 +94,8 @@ def as_numpy(value: Array) -> np.ndarray:
     return value.numpy(force=True)
 
 
-def canonical(leaf: Array, fresh: bool) -> np.ndarray:
-    """`leaf` in the dtype that JAX would give it, copied if it must be `fresh`. JAX would let integers wrap."""
+def with_jax_dtype(leaf: Array) -> np.ndarray:
+    """Casts `leaf` to the dtype that JAX would give it. Raises where JAX would let an integer wrap around."""
     array = as_numpy(leaf)
     dtype = jax.dtypes.canonicalize_dtype(
         array.dtype if array.dtype.isnative else array.dtype.newbyteorder("=")
@@ -59,7 +108,7 @@ def canonical(leaf: Array, fresh: bool) -> np.ndarray:
                 f"The value {array[place]} at {list(map(int, place))} of an {array.dtype} array in the batch "
                 f"does not fit in JAX's {dtype}. Leave it out, make it text, or turn on jax_enable_x64."
             )
-    return array.astype(dtype, copy=fresh)
+    return array.astype(dtype, copy=False)
 
 
 def _is_numeric(leaf: Array) -> bool:

@@ -1,15 +1,16 @@
-"""Moving what was read onto the devices.
+"""Transferring what was read to the devices.
 
-Nothing here runs a collective, or launches a program on an array that spans processes. So it is safe on any
-thread, and processes need not keep in step.
+A `Placer` only transfers and compiles, which is safe on any thread and needs no other process. What needs a program
+is left to the `Launch` that it returns, which the thread that calls `next` runs.
 """
 
 from __future__ import annotations
 
 import contextlib
 import functools
+import math
 from collections.abc import Callable, Hashable, Iterator
-from typing import Any
+from typing import Any, TypeVar
 
 import jax
 import numpy as np
@@ -19,12 +20,24 @@ from jaxloader.aliases import Tree
 from jaxloader.datasets.rows import Rows, widen
 from jaxloader.devices import layout
 from jaxloader.devices.buffers import LARGE, warm_allocator
-from jaxloader.devices.leaves import canonical, map_arrays
-from jaxloader.devices.programs import Program, Signature, Widener, passage
+from jaxloader.devices.leaves import arrays_in, map_arrays, with_jax_dtype
+from jaxloader.devices.programs import BlockShape, IdentityProgram, Program, Signature, WideningProgram
+from jaxloader.devices.settings import relaxed_checks
+
+P = TypeVar("P", bound=Program)
+
+Launch = Callable[[], list[Tree]]
+"""Returns the batches that were sent. It may launch a program, so a background thread must not call it."""
 
 
 class Placer:
-    """Places batches. With a way to run work `in_background`, it compiles programs there that do so faster."""
+    """Sends batches to the devices of a sharding, under the JAX settings of the thread that created it.
+
+    Args:
+        sharding: As `layout.resolve` returns it.
+        pin_memory: Whether to send through page-locked memory, where the platform has it.
+        in_background: Runs a function on another thread. Without it, the placer compiles nothing.
+    """
 
     def __init__(
         self,
@@ -33,147 +46,210 @@ class Placer:
         in_background: Callable[[Callable[[], None]], None] | None = None,
     ) -> None:
         self._sharding, self._in_background = sharding, in_background
-        self._default_device = jax.config.jax_default_device  # type: ignore[attr-defined]
+        self._default_device = default = jax.config.jax_default_device  # type: ignore[attr-defined]
         self._x64 = jax.config.jax_enable_x64  # type: ignore[attr-defined]
-        device: Any = next(iter(self._target().addressable_devices))
-        self._platform, self._pinned = device.platform, pin_memory and can_pin(device)
-        self._usual: dict[int, Signature] = {}  # The first that was seen with each number of arrays.
-        self._programs: dict[Hashable, Program] = {}
+        if sharding is None:
+            device: Any = (
+                default if isinstance(default, jax.Device) else jax.local_devices(backend=default)[0]
+            )
+        else:
+            device = next(iter(sharding.addressable_devices or sharding.device_set))
+        self._platform = device.platform
+        self._holds_devices = sharding is None or bool(sharding.addressable_devices)
+        # An array that went through pinned memory is committed to its device. Without a sharding, batches must not
+        # be, so that `jit` can move them to where the weights are.
+        self._pinned = pin_memory and sharding is not None and self._holds_devices and can_pin(device)
+        self._plain_put = self._holds_devices and not self._pinned and not isinstance(sharding, NamedSharding)
+        self._first_signatures: dict[int, Signature] = {}  # For each number of arrays.
+        self._programs: dict[Hashable, Any] = {}
         warm_allocator()
 
-    def rows(self, rows: Rows, size: int, steps: int) -> list[Tree]:
-        """A batch of `size` for each step, from the narrow rows that this process holds of them."""
+    def send_rows(self, rows: Rows, shape: BlockShape) -> Launch:
+        """Sends the narrow rows that this process holds of a block. Without a program, the host widens them first."""
+        program = self.widening_program(rows, shape)
+
+        def without_program() -> list[Tree]:
+            batches = widen_on_host(rows, shape.batches, shape.stack)
+            return self._put_batches(batches, shape.size, whole=False, stacked=shape.stack is not None)
+
         with self._settings():
-            if (program := self.widener(rows, size, steps)).ready:
-                return program.run([canonical(rows[name], fresh=False) for name in sorted(rows)])
-            leaves, structure = jax.tree.flatten(widen(rows))
-            each = len(leaves[0]) // steps
-            arrays = [leaf[step * each : (step + 1) * each] for step in range(steps) for leaf in leaves]
-            placed = self._each([canonical(array, fresh=False) for array in arrays], size, whole=False)
-        return [
-            jax.tree.unflatten(structure, placed[at : at + len(leaves)])
-            for at in range(0, len(placed), len(leaves))
-        ]
+            if not program.ready:
+                batches = without_program()
+                return lambda: batches
+            columns = [program.arrange(with_jax_dtype(column)) for column in rows.values()]
+            if self._pinned:
+                sent = [self._put(column, program.input_sharding) for column in columns]
+            else:
+                sent = jax.device_put(columns, program.input_sharding)
+        inputs = dict(zip(rows, sent, strict=True))
+        return functools.partial(self._launch, program, lambda: program.launch(inputs), without_program)
 
-    def widener(self, form: Rows, size: int, steps: int) -> Program:
-        """The program for blocks of `steps` batches of `size`, with rows like those of `form`."""
-        names, count = tuple(sorted(form)), steps * len(layout.held_rows(self._sharding, size))
-        signature = tuple(((count, *form[name].shape[1:]), form[name].dtype) for name in names)
+    def send_batches(self, batches: list[Tree], size: int, *, whole: bool, stacked: bool) -> Launch:
+        """Sends the numeric arrays of collated batches, or of stacks of them. Other leaves stay as they are.
 
-        def make() -> Program:
-            put = self._put_pinned if self._pinned else None
-            return Program(Widener(self._sharding, self._platform, put, names, size, steps), signature)
-
-        return self._program((names, size, steps, signature), make)
-
-    def samples(self, batches: list[Tree], size: int, whole: bool) -> list[Tree]:
-        """Collated batches with their numeric arrays placed. Unless `whole`, they have just the held rows."""
-        arrays: list[np.ndarray] = []
+        Args:
+            batches: Their arrays must not be written to afterwards.
+            size: The number of rows in a global batch.
+            whole: Whether the batches have all their rows, or only those that this process holds.
+            stacked: Whether the arrays have a first axis for the steps.
+        """
         with self._settings():
-            # A user's collator may reuse its buffers, and JAX may go on reading them.
-            map_arrays(lambda leaf: arrays.append(canonical(leaf, fresh=whole)), batches)
+            arrays = list(map(with_jax_dtype, arrays_in(batches)))
             if not arrays:
-                return batches
-            signature = tuple((array.shape, array.dtype) for array in arrays)
-            program = None
-            small = all(array.nbytes < LARGE for array in arrays)
-            if small and self._is_simple() and signature == self._usual.setdefault(len(arrays), signature):
-                program = self._program(signature, lambda: passage(self._sharding, signature))
-            placed = iter(
-                program.run(arrays) if program and program.ready else self._each(arrays, size, whole)
-            )
-        self.compile(program)
-        return map_arrays(lambda _: next(placed), batches)
+                return lambda: batches
+            program = self._identity_program(arrays)
 
-    def compile(self, program: Program | None) -> None:
-        """Sets about compiling `program`, unless somebody has."""
-        if program and self._in_background and not program.wanted:
-            program.wanted = True
-            self._in_background(self._settings()(program.compile))
+            def without_program() -> list[Tree]:
+                return _with_arrays(batches, self._put_arrays(arrays, size, whole, stacked))
+
+            if program is not None and program.ready:
+                return functools.partial(
+                    self._launch,
+                    program,
+                    lambda: _with_arrays(batches, program.launch(arrays)),
+                    without_program,
+                )
+            placed = without_program()
+        if program is not None:
+            self.compile(program)
+        return lambda: placed
+
+    def with_jax_dtypes(self, batches: list[Tree]) -> list[Tree]:
+        """Casts the numeric arrays to the dtypes that they will have on the devices."""
+        with self._settings():
+            return map_arrays(with_jax_dtype, batches)
 
     def replicated(self, array: np.ndarray) -> jax.Array:
-        """A copy of `array`, which nobody else may hold, on each device."""
+        """Puts a copy of `array` on each device. The array must not be written to afterwards."""
         with self._settings():
             if self._sharding is None:
                 return jax.device_put(array)
             return self._put(array, layout.for_rank(self._sharding, 0))
 
-    def _program(self, key: Hashable, make: Callable[[], Program]) -> Program:
+    def widening_program(self, rows: Rows, shape: BlockShape) -> WideningProgram:
+        """Returns the program for blocks of this shape, whose columns are like those of `rows`."""
+
+        def make() -> WideningProgram:
+            with self._settings():
+                schema = {name: with_jax_dtype(column[:0]).copy() for name, column in rows.items()}
+            sharding = self._sharding if self._holds_devices else None  # Such a program is never compiled.
+            return WideningProgram(sharding, self._platform, schema, shape)
+
+        columns = frozenset((name, column.shape[1:], column.dtype) for name, column in rows.items())
+        return self._program((columns, shape), make)
+
+    def compile(self, program: Program) -> None:
+        """Starts to compile `program` in the background, unless that has been done before."""
+        if self._in_background and self._holds_devices and not program.requested:
+            program.requested = True
+            self._in_background(self._settings()(program.compile))
+
+    def _identity_program(self, arrays: list[np.ndarray]) -> IdentityProgram | None:
+        """It only pays for small arrays whose shapes stay the same. A collator that pads gives ever new ones."""
+        if not self._plain_put or any(array.nbytes >= LARGE for array in arrays):
+            return None
+        signature = tuple((array.shape, array.dtype) for array in arrays)
+        if signature != self._first_signatures.setdefault(len(arrays), signature):
+            return None
+        return self._program(signature, lambda: IdentityProgram(self._sharding, self._platform, signature))
+
+    def _program(self, key: Hashable, make: Callable[[], P]) -> P:
         if key not in self._programs:
-            shared = _shelf((self._sharding, self._default_device, self._x64, self._pinned, key))
+            shared = _program_cache((self._sharding, self._default_device, self._x64, key))
             self._programs[key] = shared.get("program") or shared.setdefault("program", make())
         return self._programs[key]
 
-    def _is_simple(self) -> bool:
-        return not (self._pinned or isinstance(self._sharding, NamedSharding))
+    def _launch(self, program: Program, with_program: Launch, without_program: Launch) -> list[Tree]:
+        with self._settings():
+            if program.ready:
+                try:
+                    return with_program()
+                except Exception as error:
+                    program.disable(error)
+            return without_program()
 
-    def _each(self, arrays: list[np.ndarray], size: int, whole: bool) -> list[jax.Array]:
-        """Places arrays with no program."""
-        if self._is_simple():
-            return jax.device_put(arrays, self._sharding)
-        return [self._spread(array, size, whole) for array in arrays]
-
-    def _spread(self, array: np.ndarray, size: int, whole: bool) -> jax.Array:
-        if whole and array.shape[:1] != (size,):
-            return self._put(array, layout.for_rank(self._target(), 0))
-        sharding = layout.for_leaf(self._target(), array)
-        for axis in range(1, array.ndim):
-            layout.check_divides(sharding, axis, array.shape[axis], f"Axis {axis} of the batch, of length")
-        if whole or len(array) == size:
-            return self._put(array, sharding)
-        return self._assemble(
-            (size, *array.shape[1:]),
-            sharding,
-            lambda index: array[layout.among_held(sharding, size, index[0]), *index[1:]],
+    def _put_batches(self, batches: list[Tree], size: int, whole: bool, stacked: bool) -> list[Tree]:
+        leaves, structure = jax.tree.flatten(batches)
+        return jax.tree.unflatten(
+            structure, self._put_arrays(list(map(with_jax_dtype, leaves)), size, whole, stacked)
         )
 
+    def _put_arrays(self, arrays: list[np.ndarray], size: int, whole: bool, stacked: bool) -> list[jax.Array]:
+        if self._plain_put:
+            return jax.device_put(arrays, self._sharding)
+        return [self._put_sharded(array, size, whole, stacked) for array in arrays]
+
+    def _put_sharded(self, array: np.ndarray, size: int, whole: bool, stacked: bool) -> jax.Array:
+        """Splits an array over the devices by its rows. An array that has no axis of rows is replicated."""
+        step, row_axis = (array[0], 1) if stacked else (array, 0)
+        if whole and step.shape[:1] != (size,):
+            return self._put(array, layout.for_rank(self._sharding, 0))
+        by_row = layout.for_leaf(self._sharding, step)
+        for axis in range(1, step.ndim):
+            layout.check_divides(by_row, axis, step.shape[axis], f"Axis {axis} of the batch, of length")
+        sharding = layout.stacked(by_row) if stacked else by_row
+        if len(step) == size:
+            return self._put(array, sharding)
+
+        def piece(index: tuple[slice, ...]) -> np.ndarray:
+            rows = layout.among_held(by_row, size, index[row_axis])
+            return array[*index[:row_axis], rows, *index[row_axis + 1 :]]
+
+        return self._assemble((*array.shape[:row_axis], size, *step.shape[1:]), array.dtype, sharding, piece)
+
     def _put(self, array: np.ndarray, sharding: Sharding) -> jax.Array:
-        return self._assemble(array.shape, sharding, array.__getitem__)
+        return self._assemble(array.shape, array.dtype, sharding, array.__getitem__)
 
-    def _put_pinned(self, array: np.ndarray, sharding: Sharding | None) -> jax.Array:
-        return self._put(array, sharding or self._target())
-
-    def _assemble(self, shape: tuple[int, ...], sharding: Sharding, piece: Callable) -> jax.Array:
-        if not self._pinned:
+    def _assemble(
+        self, shape: tuple[int, ...], dtype: np.dtype, sharding: Sharding, piece: Callable
+    ) -> jax.Array:
+        """Makes a global array from the `piece` for each local device. `device_put` would run a collective."""
+        if self._holds_devices and not self._pinned:
             return jax.make_array_from_callback(shape, sharding, piece)
         shards = []
-        for device, index in sharding.addressable_devices_indices_map(shape).items():
+        for device in sharding.addressable_devices:
+            index = sharding.addressable_devices_indices_map(shape)[device]
             pinned = jax.device_put(
                 piece(index), make_single_device_sharding(device, memory_kind="pinned_host")
             )
             shards.append(
                 jax.device_put(pinned, make_single_device_sharding(device, memory_kind=sharding.memory_kind))
             )
-        return jax.make_array_from_single_device_arrays(shape, sharding, shards)
-
-    def _target(self) -> Sharding:
-        if self._sharding is not None:
-            return self._sharding
-        device = self._default_device
-        return make_single_device_sharding(
-            device if isinstance(device, jax.Device) else jax.local_devices(backend=device)[0]
-        )
+        return jax.make_array_from_single_device_arrays(shape, sharding, shards, dtype=dtype)
 
     @contextlib.contextmanager
     def _settings(self) -> Iterator[None]:
-        """JAX's settings hold for one thread. The caller's trace, mesh and transfer guard are not about our work."""
+        """JAX's settings are per thread. This applies the creator's, and suspends the caller's trace and mesh."""
         with (
             jax.core.eval_context(),
             jax.disable_jit(False),
             jax.default_device(self._default_device),
             jax.enable_x64(self._x64),
-            jax.transfer_guard_host_to_device("allow"),
+            relaxed_checks(),
             contextlib.nullcontext() if jax.sharding.get_abstract_mesh().empty else jax.set_mesh(None),
         ):
             yield
 
 
+def widen_on_host(rows: Rows, batches: int, stack: int | None = None) -> list[Tree]:
+    """Widens a block of narrow rows with NumPy, and cuts it into so many batches or stacks."""
+    leaves, structure = jax.tree.flatten(widen(rows))
+    leading = (batches,) if stack is None else (batches, stack)
+    parts = [leaf.reshape(*leading, len(leaf) // math.prod(leading), *leaf.shape[1:]) for leaf in leaves]
+    return [jax.tree.unflatten(structure, batch) for batch in zip(*parts, strict=True)]
+
+
 def can_pin(device: Any) -> bool:
-    """Whether page-locked staging exists for `device`, and could help: a CPU reads host memory in place."""
+    """Whether `device` has page-locked host memory that could help. A CPU reads host memory in place."""
     return device.platform != "cpu" and any(m.kind == "pinned_host" for m in device.addressable_memories())
 
 
+def _with_arrays(batches: list[Tree], arrays: list[jax.Array]) -> list[Tree]:
+    remaining = iter(arrays)
+    return map_arrays(lambda _: next(remaining), batches)
+
+
 @functools.lru_cache(maxsize=256)
-def _shelf(key: Hashable) -> dict[str, Program]:
-    """Where the program for `key` is kept for later placers."""
+def _program_cache(key: Hashable) -> dict[str, Any]:
+    """A slot for the program with this key, which all loaders in the process share."""
     return {}

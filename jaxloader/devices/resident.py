@@ -1,4 +1,4 @@
-"""A loader that lives on the devices, for training loops with no host in them."""
+"""`DataLoader.on_device`: a copy of the tokens on each device, from which compiled code makes batches."""
 
 from __future__ import annotations
 
@@ -19,6 +19,7 @@ from jaxloader.datasets.rows import bits, widen
 from jaxloader.datasets.windows import Cutting, Windows
 from jaxloader.devices import layout
 from jaxloader.devices.placement import Placer
+from jaxloader.devices.settings import relaxed_checks
 from jaxloader.sampling.plan import Plan
 from jaxloader.sampling.samplers import Sampler, order_of, sample, traced_row_keys
 from jaxloader.terminal import counted
@@ -26,7 +27,7 @@ from jaxloader.terminal import counted
 
 @dataclasses.dataclass(frozen=True)
 class _Static:
-    """All that is fixed when the program is compiled."""
+    """The settings that are fixed when the program is compiled."""
 
     sampler: Sampler
     n: int
@@ -37,21 +38,21 @@ class _Static:
     cutting: Cutting
     tokens: int
     columns: frozenset[str]
-    """The loader's own that were asked for."""
+    """Those of the loader's own columns that were asked for."""
     steps: int
     end: tuple[int, int] | None
-    """The step and row of the first position past a finite run."""
+    """The step and row just past the end of a finite run."""
     sharding: Sharding | None
 
 
-class _Held(NamedTuple):
-    """A corpus on the devices. What the loader does not need is None."""
+class _DeviceCorpus(NamedTuple):
+    """A corpus on the devices. A field that the loader does not need is None."""
 
     ids: Array
     mask: Array
-    """A bit for each token."""
+    """One bit for each token, set if it is learned."""
     is_last: Array
-    """A bit for each token, set where a document ends: unlike a search, it is read like the ids."""
+    """One bit for each token, set where a document ends. Reading these bits is faster than searching `ends`."""
     ends: Array
     columns: dict[str, Array]
     """Like `ends`, these leave out empty documents."""
@@ -60,18 +61,22 @@ class _Held(NamedTuple):
 @functools.partial(jax.tree_util.register_dataclass, data_fields=["_corpus"], meta_fields=["_static"])
 @dataclasses.dataclass(frozen=True, eq=False)
 class ResidentLoader:
-    """A pytree with the tokens on each device. Pass it to `jit` as an argument, or they become a constant."""
+    """A pytree that holds the tokens on each device. `DataLoader.on_device` returns one.
 
-    _corpus: _Held
+    Pass it to `jit` as an argument. If a function closes over it, the tokens become a constant in the program.
+    """
+
+    _corpus: _DeviceCorpus
     _static: _Static
 
     def batch(self, step: Array) -> Batch:
-        """The loader's batch at `step`, which may be traced. Traced past the end, every row is masked."""
+        """Returns the loader's batch of `step`, which may be traced. For a traced step past the end, all is masked."""
         if not isinstance(step, jax.core.Tracer):
             step = np.int32(integer("step", step, 0, min(INT32_MAX, self._static.steps - 1)))
         elif step.ndim or not jnp.issubdtype(step.dtype, jnp.integer):
             raise TypeError(f"step must be one integer, not {jax.typeof(step)}")
-        return _batch(self._static, self._corpus, step)
+        with relaxed_checks():
+            return _batch(self._static, self._corpus, step)
 
     def __repr__(self) -> str:
         static = self._static
@@ -86,11 +91,11 @@ def make_resident(
     own: frozenset[str],
     dtypes: Mapping[str, np.dtype],
 ) -> ResidentLoader:
-    """Copies the tokens of `source`, checked, to each device, with the columns of the data in `dtypes`."""
+    """Checks the tokens of `source` and copies them to each device, with the data's columns named in `dtypes`."""
     if source.store.length + source.cutting.context_len * source.cutting.score_once > INT32_MAX:
         raise ValueError(
-            f"on_device holds under 2**31 tokens, and this corpus has {source.store.length:,}. Iterate over the "
-            "loader instead, or take a part with split."
+            f"on_device can hold fewer than 2**31 tokens, and this corpus has {source.store.length:,}. Iterate over "
+            "the loader instead, or take a part of the corpus with split."
         )
     if sum(plan.skip.values()) > INT32_MAX:
         raise ValueError("on_device can skip fewer than 2**31 steps in all. Iterate over the loader instead.")
@@ -108,10 +113,10 @@ def make_resident(
         end=None if plan.rows is None else plan.step_at(min(plan.rows, plan.reached(plan.steps))),
         sharding=sharding,
     )
-    return ResidentLoader(jax.tree.map(Placer(sharding).replicated, _on_host(source, dtypes)), static)
+    return ResidentLoader(jax.tree.map(Placer(sharding).replicated, _read_corpus(source, dtypes)), static)
 
 
-def _on_host(source: Windows, dtypes: Mapping[str, np.dtype]) -> _Held:
+def _read_corpus(source: Windows, dtypes: Mapping[str, np.dtype]) -> _DeviceCorpus:
     store, cutting = source.store, source.cutting
     used = (len(source) - 1) * cutting.stride + cutting.context_len + 1
     ids = source.checked(store.read(0, min(used, store.length))[None], np.zeros(1, np.int64))[0]
@@ -124,28 +129,28 @@ def _on_host(source: Windows, dtypes: Mapping[str, np.dtype]) -> _Held:
         is_last = bits(flags)
         columns = {name: store.columns[name][filled].astype(dtype) for name, dtype in dtypes.items()}
     ids = np.pad(ids, (0, used - len(ids))) if used > len(ids) else ids
-    return _Held(ids, None if mask is None else bits(mask), is_last, ends if dtypes else None, columns)
+    return _DeviceCorpus(
+        ids, None if mask is None else bits(mask), is_last, ends if dtypes else None, columns
+    )
 
 
 @functools.partial(jax.jit, static_argnums=0)
-def _batch(static: _Static, corpus: _Held, step: jax.Array) -> Batch:
-    piece, sharding = functools.partial(_piece, static), static.sharding
+def _batch(static: _Static, corpus: _DeviceCorpus, step: jax.Array) -> Batch:
+    part, sharding = functools.partial(_device_part, static), static.sharding
     if not isinstance(sharding, NamedSharding):
-        return piece(corpus, step)
+        return part(corpus, step)
     columns = {name: sharding.spec for name in corpus.columns}
     columns |= dict.fromkeys(static.columns, layout.for_rank(sharding, 1).spec)
     segments = sharding.spec if static.cutting.isolation else None
     specs = Batch(
         sharding.spec, sharding.spec, segment_ids=segments, positions=segments, columns=columns or None
     )
-    each = jax.shard_map(
-        piece, mesh=sharding.mesh, in_specs=PartitionSpec(), out_specs=specs, check_vma=False
-    )
+    each = jax.shard_map(part, mesh=sharding.mesh, in_specs=PartitionSpec(), out_specs=specs, check_vma=False)
     return each(corpus, step)
 
 
-def _piece(static: _Static, corpus: _Held, step: jax.Array) -> Batch:
-    """One device's part of the batch."""
+def _device_part(static: _Static, corpus: _DeviceCorpus, step: jax.Array) -> Batch:
+    """Makes one device's part of the batch."""
 
     def own(array: jax.Array, axis: int) -> jax.Array:
         if not (names := layout.mesh_axes(static.sharding, axis)):
@@ -182,7 +187,7 @@ def _piece(static: _Static, corpus: _Held, step: jax.Array) -> Batch:
 
 
 def _draw(static: _Static, step: jax.Array) -> tuple[jax.Array, jax.Array, jax.Array]:
-    """Each row's index and key, and whether it is real. Nothing can raise here, so what is wrong is masked."""
+    """Returns each row's index and key, and whether it is real. Compiled code cannot raise, so bad rows are masked."""
     n, size, seed = static.n, static.batch_size, static.seed
     in_stream = step.astype(np.uint32) if static.skip and step.dtype.itemsize < 8 else step
     for start, count in static.skip:

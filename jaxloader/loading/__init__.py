@@ -1,1 +1,1 @@
-"""From a step to its rows, through Grain, onto the devices."""
+"""The data loader: reading the rows of each step, prefetching them, and saving and restoring the position."""

@@ -1,4 +1,4 @@
-"""The columns that a loader adds to its batches: its own four, and those of the data."""
+"""The columns that `DataLoader(columns=)` adds to a batch: the loader's own four, and those of the data."""
 
 from __future__ import annotations
 
@@ -18,14 +18,19 @@ _OWN = ("source", "index", "length", "key")
 
 
 class ColumnChoice(NamedTuple):
-    """The columns that were asked for."""
+    """The columns that the user asked for."""
 
     own: frozenset[str]
+    """Those that the loader computes: "source", "index", "length" and "key"."""
     dtypes: Mapping[str, np.dtype]
-    """Those of the data, and their dtypes in a batch."""
+    """Those that come from the data, with their dtypes in a batch."""
 
-    def of_draw(self, plan: Plan, draw: Draw) -> Rows:
-        """The columns that follow from the order alone, for a flat draw."""
+    @property
+    def data_names(self) -> tuple[str, ...]:
+        return tuple(self.dtypes)
+
+    def from_draw(self, plan: Plan, draw: Draw) -> Rows:
+        """The columns that depend only on which rows are drawn. The arrays of `draw` have one axis."""
         real, columns = draw.source != FILLER, {}
         if "source" in self.own:
             columns["source"] = draw.source.astype(np.int32)
@@ -36,22 +41,22 @@ class ColumnChoice(NamedTuple):
             columns["key"] = row_keys(seeds, halves(draw.rank)) * real[:, None]
         return named("columns", columns)
 
-    def of_data(self, rows: Rows) -> Rows:
-        """The data's own columns among `rows`, in the dtypes that a batch has them in."""
+    def from_data(self, rows: Rows) -> Rows:
+        """The data's columns in `rows`, cast to the dtypes that they have in a batch."""
         return {
             key: rows[key].astype(dtype, copy=False) for key, dtype in named("columns", self.dtypes).items()
         }
 
-    def of_rows(self, rows: Rows) -> Rows:
-        """All the columns that follow from what was read."""
+    def from_rows(self, rows: Rows) -> Rows:
+        """The columns that depend on the content of the rows: the data's, and "length"."""
         if "length" not in self.own:
-            return self.of_data(rows)
+            return self.from_data(rows)
         length = np.sum([lengths(rows, side) for side in sides(rows)], 0, np.int32)
-        return self.of_data(rows) | {"columns.length": length}
+        return self.from_data(rows) | {"columns.length": length}
 
 
 def column_names(columns: Iterable[str] | None) -> tuple[str, ...]:
-    """A loader's `columns`, checked."""
+    """Checks the `columns` argument of a loader, and returns it as a tuple."""
     if isinstance(columns, str):
         raise TypeError(f"columns must be a sequence of names. For one, pass columns=[{columns!r:.60}].")
     names = () if columns is None else tuple(columns) if isinstance(columns, Iterable) else (columns,)
@@ -63,54 +68,54 @@ def column_names(columns: Iterable[str] | None) -> tuple[str, ...]:
 
 
 def choose_columns(names: Sequence[str], sources: Mapping[str, Source]) -> ColumnChoice:
-    """Refuses any name that some source cannot put into a batch."""
+    """Checks that every source can put each of these columns into a batch."""
     for label, source in sources.items():
         if "index" in names and len(source) - 1 > INT32_MAX:
             raise ValueError(
-                f"The column 'index' is int32, and {_called(label, sources)} has {len(source):,} rows. Leave it "
+                f"The column 'index' is int32, and {_describe(label, sources)} has {len(source):,} rows. Leave it "
                 "out and use loader.explain(step), or give a TokenDataset a larger stride."
             )
-    dtypes = {name: _dtype(name, sources) for name in names if name not in _OWN}
+    dtypes = {name: _batch_dtype(name, sources) for name in names if name not in _OWN}
     return ColumnChoice(frozenset(names).difference(dtypes), dtypes)
 
 
-def _dtype(name: str, sources: Mapping[str, Source]) -> np.dtype:
-    """The dtype that JAX gives a column of the data, once it is sure to hold every value."""
+def _batch_dtype(name: str, sources: Mapping[str, Source]) -> np.dtype:
+    """Returns the dtype that JAX gives a column of the data. Raises if some value would not fit in it."""
     arrays = {}
     for label, source in sources.items():
         if name not in source.columns:
             raise ValueError(
-                f"There is no column {name!r:.60} in {_called(label, sources)}, which offers "
+                f"There is no column {name!r:.60} in {_describe(label, sources)}, which offers "
                 f"{[*_OWN, *source.columns]}. Add it with keep= or with_columns, before packing or cutting windows."
             )
         arrays[label] = source.columns[name]
         if arrays[label].dtype.kind not in "biuf":
             raise TypeError(
-                f"The column {name!r} of {_called(label, sources)} holds text, which cannot go into a batch. Ask "
+                f"The column {name!r} of {_describe(label, sources)} holds text, which cannot go into a batch. Ask "
                 f"for 'index', and look it up on the host: data.columns[{name!r}][index]."
             )
     dtype = np.result_type(*arrays.values())
     if dtype.kind == "f" and all(array.dtype.kind != "f" for array in arrays.values()):
-        dtype = np.dtype(np.int64)  # NumPy joins uint64 and a signed type as a float.
+        dtype = np.dtype(np.int64)  # NumPy promotes uint64 and a signed type to a float.
     dtype = np.dtype(jax.dtypes.canonicalize_dtype(dtype))
     for label, array in arrays.items():
-        if (value := _misfit(array, dtype)) is not None:
+        if (value := _value_out_of_range(array, dtype)) is not None:
             raise ValueError(
-                f"The column {name!r} of {_called(label, sources)} holds {value}, which does not fit in JAX's "
+                f"The column {name!r} of {_describe(label, sources)} holds {value}, which does not fit in JAX's "
                 f"{dtype}. Ask for 'index' and look it up on the host, or turn on jax_enable_x64."
             )
     return dtype
 
 
-def _misfit(array: np.ndarray, dtype: np.dtype) -> np.number | None:
-    """A value that `dtype` cannot hold. Floats may be rounded, but not to infinity."""
+def _value_out_of_range(array: np.ndarray, dtype: np.dtype) -> np.number | None:
+    """Returns a value that `dtype` cannot hold, if there is one. Floats may be rounded, but not to infinity."""
     if np.can_cast(array.dtype, dtype):
         return None
     with np.errstate(over="ignore", invalid="ignore"):
         cast = array.astype(dtype)
     wrong = np.isinf(cast) != np.isinf(array) if array.dtype.kind == "f" else cast != array
-    return array[wrong.argmax()] if wrong.any() else None
+    return array.flat[wrong.argmax()] if wrong.any() else None
 
 
-def _called(label: str, sources: Mapping[str, Source]) -> str:
+def _describe(label: str, sources: Mapping[str, Source]) -> str:
     return f"source {label!r}" if len(sources) > 1 else "the data"

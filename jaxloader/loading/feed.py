@@ -1,159 +1,168 @@
-"""From steps to batches on the devices, in two stages, and how many steps each takes at once."""
+"""Pacing for one iterator: how many threads it uses, how many steps make a job, and how far it reads ahead."""
 
 from __future__ import annotations
 
 import functools
+import math
 import time
-from collections.abc import Callable
-from typing import TypeVar
+from collections import Counter
 
 import jax
+from jax.sharding import Sharding
 
-from jaxloader.aliases import Tree
+from jaxloader.datasets.rows import width
 from jaxloader.devices import layout
 from jaxloader.devices.placement import Placer
-from jaxloader.loading.open_blocks import OpenBlocks
-from jaxloader.loading.prefetch import Failure, Stage, in_background, using_jax
-from jaxloader.loading.reading import Block, Reader, blame
-from jaxloader.loading.wiring import Wiring
-from jaxloader.sampling.blocks import BlockOrder
-from jaxloader.sampling.samplers import order_of
+from jaxloader.devices.programs import BlockShape, Program
+from jaxloader.loading.delivery import Delivery, Sent
+from jaxloader.loading.failures import Failure
+from jaxloader.loading.prefetch import Stage, in_background
+from jaxloader.loading.step_reader import Block, StepReader
+from jaxloader.loading.workers import WorkerProcesses
 
-T = TypeVar("T")
-U = TypeVar("U")
-
+# Narrow rows are read, sent and widened in blocks of many steps, within these limits for each device.
+_BLOCK_TOKENS = 2**21
+_BLOCK_BYTES = 2**24
+_BLOCK_BATCHES = 64
+"""The time to compile the widening program grows with the number of batches or stacks that it returns."""
 _BLOCK_DEVICES = 4
-"""Each device adds to the cost of a call, so blocks grow with up to so many of them."""
-_BLOCKS_AHEAD = 3
-_UNCOMPILED_STEPS = 4
-"""Steps in a job while the host widens them: that costs more, and nobody should wait long for one job."""
+"""Each device adds to the fixed cost of a block, so blocks grow with the number of devices, up to this many."""
+_HOST_WIDENED_STEPS = 4
+"""The steps in a job until the program has compiled. Widening on the host is slower, so jobs are kept short."""
+_JOBS_AHEAD = 3
+
 _REMOTE_THREADS = 3
-_REMOTE_ROWS = 512
-"""In a block: enough to keep a store's connections busy, and few enough to arrive soon."""
+_REMOTE_BLOCK_ROWS = 512
+"""Enough rows to keep the connections to remote storage busy, and few enough to arrive soon."""
 _REMOTE_STEPS_AHEAD = 32
-# Steps that are collated go in groups within these bounds, since handing one over can cost as much as making it.
-_GROUP_SECONDS = 0.002
-"""For each step."""
+
+# Handing over a collated batch can cost as much as making it, so quick and small ones go in groups.
+_GROUP_SECONDS_PER_STEP = 0.002
 _GROUP_BYTES = 2**24
 _GROUP_STEPS = 8
 
 
 class Feed:
-    """Prepares any steps for one iterator, on any thread: `read`, then `place`."""
+    """Decides the size of an iterator's jobs, and provides the two stages that run them: `read` and `send`.
 
-    def __init__(self, wiring: Wiring, pin_memory: bool, prefetch: int | None, workers: int) -> None:
-        plan, mixer, batcher, sharding = wiring.plan, wiring.mixer, wiring.batcher, wiring.sharding
-        self.plan, self._mixer, self._batcher, self._sharding = plan, mixer, batcher, sharding
-        self._held_rows, self._prefetch = wiring.held_rows, prefetch
-        self._spread = sharding is not None and len(sharding.addressable_devices) > 1
-        drawn = {name for shares in plan.shares.values() for name in shares}
-        self._remote = any(wiring.sources[name].remote for name in drawn)
-        threads = workers or (_REMOTE_THREADS if self._remote and batcher.threaded else 1)
-        self.threads = 0 if prefetch == 0 else threads
+    The arguments are those of `DataLoader`, and `stack` is the `n` of `DataLoader.stacked`.
+    """
+
+    def __init__(
+        self,
+        reader: StepReader,
+        sharding: Sharding | None,
+        *,
+        pin_memory: bool,
+        prefetch: int | None,
+        workers: int,
+        processes: int,
+        stack: int | None,
+    ) -> None:
+        self.plan, self._reader, self._sharding = reader.plan, reader, sharding
+        self._prefetch, self._processes, self._steps_per_batch = prefetch, processes, stack or 1
+        self._remote = reader.remote
+        default_threads = _REMOTE_THREADS if self._remote and not reader.collates else 1
+        # With two threads for each process, a worker finds its next job waiting when it finishes one.
+        self.threads = 0 if prefetch == 0 else max(workers or default_threads, 2 * processes)
         self._placer = Placer(sharding, pin_memory, in_background if self.threads else None)
-        self._program = functools.cache(functools.partial(batcher.program, self._placer))
-        self._group = 1
-        self.forget()
+        self._delivery = Delivery(reader, self._placer, stack)
+        self._group_steps = 1
+        self._block_steps: dict[int, int] = {}
+        self._steps_sent: Counter[int] = Counter()
+        self._workers: WorkerProcesses | None = None
+        self.reset()
 
-    def forget(self) -> None:
-        """Drops what was kept for later steps."""
-        plan, mixer, order = self.plan, self._mixer, order_of(self.plan.sampler)
-        open_blocks = []
-        if isinstance(order, BlockOrder) and mixer.pad_id is not None:
-            pairs = zip(mixer.sources, plan.seeds, strict=True)
-            open_blocks = [OpenBlocks(source, mixer.asked, order, seed) for source, seed in pairs]
-        self._blocks = functools.cache(Reader(plan, mixer, self._held_rows, open_blocks).blocks)
+    def reset(self) -> None:
+        """Frees the rows that were cached for later steps, and ends the worker processes."""
+        reader = self._reader.for_iterator()
+        self._blocks = functools.cache(reader.blocks)
+        workers, self._workers = (
+            self._workers,
+            WorkerProcesses(reader, self._processes) if self._processes else None,
+        )
+        if workers is not None:
+            workers.close()
 
     @property
     def stages(self) -> list[Stage]:
-        """Placing on several devices is slow enough to get a thread of its own. Not with a user's collator, whose
-        buffer must be copied before it runs again."""
-        return [self.read, self.place] if self._spread and self._batcher.stacks else [self.batches]
+        """Sending to several devices is slow enough to get a thread of its own."""
+        several = self._sharding is not None and len(self._sharding.addressable_devices) > 1
+        return [self.read, self.send] if several else [self.read_and_send]
 
-    def batches(self, steps: range) -> list[Tree | Failure]:
-        """A batch or a `Failure` for each of `steps`, which are alike in size."""
-        return self.place(self.read(steps))
+    def read_and_send(self, steps: range) -> list[Sent | Failure]:
+        return self.send(self.read(steps))
 
     def read(self, steps: range) -> list[Block | Failure]:
-        """Blocks that cover `steps`, with a `Failure` for each step that fails."""
-        if len(steps) > 1 and self._block_steps(self.plan.batch_size.at(steps.start)) > 1:
-            block = _attempt(self._block, steps)
-            if not isinstance(block, Failure):
-                return [block]
-            # A store has already tried again for as long as is worth it.
-            if self._remote and isinstance(block.error, OSError):
-                return [*_for_each(block, steps)]
-        began = time.perf_counter()
-        blocks: list[Block | Failure] = [_attempt(self._block, range(step, step + 1)) for step in steps]
-        if self._batcher.stacks and not self._batcher.threaded and isinstance(blocks[0], Block):
+        """Reads the steps of one job on the host."""
+        began, workers = time.perf_counter(), self._workers
+        blocks = workers.read_blocks(steps) if workers else self._blocks(len(steps))[steps.start]
+        if self._reader.collates and not self._reader.custom_collator and isinstance(blocks[0], Block):
             size = sum(getattr(leaf, "nbytes", 0) for leaf in jax.tree.leaves(blocks[0].content))
-            quick = time.perf_counter() - began < _GROUP_SECONDS * len(steps) and self.threads == 1
-            self._group = min(_GROUP_STEPS, _GROUP_BYTES // max(size, 1)) if quick else 1
+            quick = time.perf_counter() - began < _GROUP_SECONDS_PER_STEP * len(steps)
+            grouped = quick and (self.threads == 1 or workers is not None)
+            self._group_steps = min(_GROUP_STEPS, _GROUP_BYTES // max(size, 1)) if grouped else 1
         return blocks
 
-    def place(self, blocks: list[Block | Failure]) -> list[Tree | Failure]:
-        """A batch or a `Failure` for each step of what `read` gave."""
-        sound = [block for block in blocks if isinstance(block, Block)]
-        if 1 < len(sound) == len(blocks):
-            batches = _attempt(self._placed, sound)
-            if not isinstance(batches, Failure):
-                return batches
-        outcomes: list[Tree | Failure] = []
-        for block in blocks:
-            if isinstance(block, Failure):
-                outcomes.append(block)
-            else:
-                batches = _attempt(self._placed, [block])
-                outcomes += _for_each(batches, block.steps) if isinstance(batches, Failure) else batches
-        return outcomes
+    def send(self, blocks: list[Block | Failure]) -> list[Sent | Failure]:
+        """Transfers what `read` returned to the devices."""
+        results = self._delivery.send(blocks)
+        if isinstance(block := blocks[-1], Block) and not self._reader.collates:
+            self._compile_when_due(block)
+        return results
 
-    def pace(self, step: int) -> tuple[int, int]:
-        """How many steps make a job from `step` on, and how many may be prepared ahead."""
-        size, ahead = self.plan.batch_size.at(step), self._prefetch
-        length = self._job_steps(size)
-        if ahead is None:
-            ahead = max(max(_BLOCKS_AHEAD, 2 * self.threads) * length, _REMOTE_STEPS_AHEAD * self._remote)
-        length = min(length, self.plan.alike_until(step) - step)
-        program = self._program(size, length)
-        if program and not program.ready:
-            length = min(length, _UNCOMPILED_STEPS)
-        return length, ahead
+    def pace(self, step: int, *, urgent: bool = False) -> tuple[int, int]:
+        """Returns the number of steps in the job that starts at `step`, and how many steps may be in flight.
 
-    def compile(self, step: int) -> None:
-        """Has the program for whole blocks at `step` compiled in the background, unless none follows."""
-        size = self.plan.batch_size.at(step)
-        program = self._program(size, length := self._job_steps(size))
-        if program and not program.wanted and step + length <= self.plan.alike_until(step):
-            self._placer.compile(program)
+        An `urgent` job holds one batch or stack, so that it arrives soon.
+        """
+        size, each = self.plan.batch_size.at(step), self._steps_per_batch
+        full = self._job_steps(size)
+        length = each if urgent else min(full, (self.plan.alike_until(step) - step) // each * each)
+        if length > each and not self._reader.collates and not self._program(size, length).ready:
+            length = min(length, self._whole_batches(_HOST_WIDENED_STEPS))
+        if length <= each:
+            length = self._delivery.stack_end(step) - step
+        return length, each + self._steps_ahead(full)
+
+    def _compile_when_due(self, block: Block) -> None:
+        """Starts to compile the widening program once the host has widened enough steps to fill the queue.
+
+        Tracing holds the GIL and slows the reading threads down, so the training loop needs those steps meanwhile.
+        A loader that is used for only a few steps compiles nothing.
+        """
+        length, step = self._job_steps(block.size), block.steps.stop
+        self._steps_sent[block.size] += len(block.steps)
+        due = self._steps_sent[block.size] >= self._steps_ahead(length) - self._whole_batches(
+            _HOST_WIDENED_STEPS
+        )
+        if due and step + length <= self.plan.alike_until(step - 1):
+            self._placer.compile(self._program(block.size, length))
+
+    def _program(self, size: int, steps: int) -> Program:
+        shape = BlockShape(size, steps // self._steps_per_batch, self._delivery.stack)
+        return self._placer.widening_program(self._reader.schema, shape)
+
+    def _steps_ahead(self, job_steps: int) -> int:
+        if self._prefetch is not None:
+            return self._prefetch + -self._prefetch % self._steps_per_batch
+        return max(max(_JOBS_AHEAD, 2 * self.threads) * job_steps, _REMOTE_STEPS_AHEAD * self._remote)
 
     def _job_steps(self, size: int) -> int:
-        length = max(self._group, self._block_steps(size))
-        # Two jobs must fit in what the user allows, so that one is prepared while the other is used.
-        return max(1, length if self._prefetch is None else min(length, self._prefetch // 2))
+        if not self._reader.collates and size not in self._block_steps:
+            self._block_steps[size] = self._largest_block(size)
+        steps = self._group_steps if self._reader.collates else self._block_steps[size]
+        # Two jobs must fit in the user's limit, so that one is prepared while the other is used.
+        return self._whole_batches(steps if self._prefetch is None else min(steps, self._prefetch // 2))
 
-    def _block_steps(self, size: int) -> int:
-        held, on_each = len(self._held_rows(size)), size // layout.parts(self._sharding, 0)
-        steps = self._batcher.block_steps(max(on_each, held // _BLOCK_DEVICES))
-        return min(steps, _REMOTE_ROWS // held) if self._remote else steps
+    def _largest_block(self, size: int) -> int:
+        schema, held = self._reader.schema, len(self._reader.held_rows(size))
+        rows = max(size // layout.parts(self._sharding, 0), held // _BLOCK_DEVICES)
+        row_bytes = sum(column.itemsize * math.prod(column.shape[1:]) for column in schema.values())
+        steps = min(_BLOCK_TOKENS // width(schema), _BLOCK_BYTES // row_bytes) // rows
+        steps = min(steps, _BLOCK_BATCHES * self._steps_per_batch)
+        return min(steps, _REMOTE_BLOCK_ROWS // held) if self._remote else steps
 
-    def _block(self, steps: range) -> Block:
-        return self._batcher.prepare(self._blocks(len(steps))[steps.start])
-
-    def _placed(self, blocks: list[Block]) -> list[Tree]:
-        try:
-            with using_jax():
-                return self._batcher.on_devices(self._placer, blocks)
-        except Exception as error:
-            raise blame(error, blocks[0].steps.start)  # noqa: B904
-
-
-def _attempt(work: Callable[[T], U], argument: T) -> U | Failure:
-    try:
-        return work(argument)
-    except Exception as error:
-        return Failure(error)
-
-
-def _for_each(failure: Failure, steps: range) -> list[Failure]:
-    # Passed on, not copied: the traceback reaches this one, and `next` empties it to end the cycle.
-    return [failure, *(Failure(failure.error) for _ in steps[1:])]
+    def _whole_batches(self, steps: int) -> int:
+        """Rounds `steps` down to whole stacks, but to no less than one batch or stack."""
+        return max(1, steps // self._steps_per_batch) * self._steps_per_batch

@@ -1,92 +1,114 @@
-"""The one thing that moves."""
+"""The prefetching, checkpointable iterator over a loader's batches."""
 
 from __future__ import annotations
 
 import os
 from collections import deque
-from collections.abc import Callable
 from typing import Any, NoReturn, Self
 
 import grain
 
 from jaxloader.aliases import Tree
 from jaxloader.arguments import integer
+from jaxloader.loading.delivery import Ready, launch
+from jaxloader.loading.failures import Failure
 from jaxloader.loading.feed import Feed
-from jaxloader.loading.prefetch import Failure, Job, Pool, exiting
-from jaxloader.loading.state import Run, restored_step, saved_state
+from jaxloader.loading.prefetch import Job, ThreadPool, exiting
+from jaxloader.loading.state import restored_step, saved_state
+from jaxloader.loading.step_reader import StepReader
 
-_NO_JOB = Job(0, 0)
 _CLOSE_TIMEOUT = 2.0
 
 
 class LoaderIterator(grain.DatasetIterator):
-    """A loader's batches, in order. Its whole state is `step`. Use it from one thread at a time."""
+    """Yields a loader's batches in order, and prefetches them on background threads. `iter(loader)` returns one.
 
-    def __init__(self, feed: Feed, describe: Callable[[], Run]) -> None:
+    Its position is just the number `step`, so it can be saved and restored in constant time. If a step's data is
+    bad, `next` raises the error and moves past that step. Use an iterator from one thread at a time.
+
+    >>> import jaxloader as jl
+    >>> loader = jl.DataLoader(range(100), 2)
+    >>> batches = iter(loader)
+    >>> next(batches).tolist()
+    [0, 1]
+    >>> resumed = iter(loader)
+    >>> resumed.set_state(batches.get_state())
+    >>> resumed.step, next(resumed).tolist()
+    (1, [2, 3])
+    """
+
+    def __init__(self, reader: StepReader, feed: Feed) -> None:
         super().__init__()
-        self._feed, self._describe = feed, describe
+        self._reader, self._feed = reader, feed
         self._step = 0
-        self._current = _NO_JOB
-        self._pending: deque[Job] = deque()
-        self._pool: Pool | None = None
+        self._ready: Ready = {}
+        self._jobs: deque[Job] = deque()
+        self._pool: ThreadPool | None = None
 
     @property
     def step(self) -> int:
-        """The step that `next` will give."""
+        """The step that `next` will return."""
         return self._step
 
     def __next__(self) -> Tree:
-        step, job = self._step, self._current
+        step = self._step
         try:
-            if not job.start <= step < job.stop:
-                job = self._current = self._finished_job(step)
-            outcome = job.results[step - job.start]  # type: ignore[index]
-            if type(outcome) is not Failure:
-                self._step = step + 1
-                return outcome
+            if step not in self._ready:
+                self._ready = self._wait_for(step)
+            batch, next_step = self._ready[step]
+            if type(batch) is not Failure:
+                self._step = next_step
+                return batch
         except BaseException:
-            self._step = step
+            self._step = (
+                step  # Ctrl-C may come after the step was counted, and before the batch was returned.
+            )
             raise
-        error = outcome.error
-        if isinstance(error, Exception):
-            self._step = step + 1
-        else:
-            self._forget()  # An interrupt is nobody's fault: the step is made again.
-        # The traceback refers to this frame. With no way back from here to the error there is no cycle, so a
-        # dropped iterator goes at once, and its threads with it.
-        del outcome.error
+        failure, self._step = batch, next_step
+        if not failure.skips_step:
+            self._cancel_jobs()
+            self._feed.reset()
+        # The error's traceback refers to this frame. Dropping our references to the error avoids a cycle, so that an
+        # iterator that is no longer used is freed at once, and its threads end.
+        error = failure.error
+        del failure.error
         try:
             raise error
         finally:
             del error
 
     def seek(self, step: int) -> None:
-        """Makes `step` the next one, in constant time and without the checks of `set_state`."""
+        """Makes `step` the next step, in constant time. Unlike `set_state`, it does not check anything."""
         step = integer("step", step, 0, self._feed.plan.steps)
         if step != self._step:
-            self._forget()
+            self._cancel_jobs()
             self._step = step
 
     def get_state(self) -> dict[str, Any]:
-        """A small JSON value that `set_state` takes, on any mesh and number of processes."""
-        return saved_state(self._describe(), self._step)
+        """Returns the position as a small JSON value. It can be restored on any mesh and number of processes."""
+        return saved_state(self._reader.run_info, self._step)
 
     def set_state(self, state: dict[str, Any]) -> None:
-        """Goes to the saved step. Raises `StateError`, and stays put, unless all earlier steps are the same."""
-        self.seek(restored_step(self._describe(), state))
+        """Moves to the step at which `get_state` returned `state`.
+
+        Raises:
+            StateError: If this loader would not have given the same batches before that step. The message says what
+                differs, and the iterator does not move.
+        """
+        self.seek(restored_step(self._reader.run_info, state))
 
     def start_prefetch(self) -> None:
-        """Starts preparing batches now, rather than at the first `next`."""
+        """Starts to prepare batches now, instead of at the first `next`."""
         if self._feed.threads and not self._closed:
-            self._submit(self._step)
+            self._submit_jobs(self._step)
 
     def close(self) -> None:
-        """Stops the threads and frees the prepared batches. Dropping the iterator does the same."""
+        """Ends the threads and worker processes, and frees the prefetched batches. Deleting the iterator does too."""
         super().close()
-        self._rest()
+        self._release()
 
     def __del__(self) -> None:
-        """Unlike Grain's, does not wait in `close`: the pool stops its threads as it goes."""
+        """Overrides Grain's, which would wait in `close`. The pool stops its threads when it is freed."""
 
     def __enter__(self) -> Self:
         return self
@@ -102,58 +124,62 @@ class LoaderIterator(grain.DatasetIterator):
     def __repr__(self) -> str:
         return f"LoaderIterator(step={self._step}{', closed' if self._closed else ''})"
 
-    def _finished_job(self, step: int) -> Job:
+    def _wait_for(self, step: int) -> Ready:
+        """Returns the batches of the job that holds `step`. This is the only place where programs are launched."""
         self._assert_not_closed()
         if step >= self._feed.plan.steps:
-            self._rest()
+            self._release()
             raise StopIteration
         if self._feed.threads and not exiting.is_set():
-            self._submit(step)
-            job = self._pending[0]
+            jobs = self._submit_jobs(step)
+            job = jobs[0]
             job.wait()
             self._assert_not_closed()
-            # Not before the second job, so that the first steps have the host to themselves.
-            if self._current is not _NO_JOB and self._pending:
-                self._feed.compile(self._pending[-1].start)
-            if job.results is not None:
-                return job
-        job = Job(step, step + 1)
-        job.finish(self._feed.batches(range(step, step + 1)))
-        return job
+            if job.result is not None:
+                # The next job is launched too, so that the devices widen it while this one's batches are used.
+                for finished in list(jobs)[:2]:
+                    if finished.result is not None and finished.launched is None:
+                        finished.launched = launch(finished.result)
+                        finished.result = []  # Frees the narrow rows.
+                return job.launched
+        length, _ = self._feed.pace(step, urgent=True)
+        return launch(self._feed.read_and_send(range(step, step + length)))
 
-    def _submit(self, step: int) -> None:
-        """Queues jobs for `step` and as many after it as may be prepared ahead."""
-        plan, pending = self._feed.plan, self._pending
+    def _submit_jobs(self, step: int) -> deque[Job]:
+        """Queues jobs from `step` on, as far as the feed allows. Returns the queue, whose first job is for `step`."""
         if self._pool is None:
-            self._pool = Pool(self._feed.stages, self._feed.threads)
-        elif self._pool.process != os.getpid():
+            self._pool = ThreadPool(self._feed.stages, self._feed.threads)
+        elif self._pool.pid != os.getpid():
             raise RuntimeError(
-                "This iterator was started before the process forked, and neither its threads nor JAX's came "
-                "along. Start processes with 'spawn', or read loader.host_batch(step) in the child."
+                "This iterator was started before the process forked, and its threads and JAX's do not survive a "
+                "fork. Start processes with 'spawn', or call loader.host_batch(step) in the child."
             )
-        start = pending[-1].stop if pending else step
-        while start < plan.steps:
-            length, ahead = self._feed.pace(start)
-            if not pending:  # The first step goes alone, to arrive soon.
-                length = 1
-            if start > step and start + length > step + 1 + ahead:
+        urgent = not self._jobs
+        while self._jobs and self._jobs[0].steps.stop <= step:
+            self._jobs.popleft()
+        if self._jobs and self._jobs[0].steps.start != step and step not in self._ready:
+            self._cancel_jobs()  # A short stack has moved the start of all later stacks.
+        jobs = self._jobs
+        start = jobs[-1].steps.stop if jobs else step
+        while start < self._feed.plan.steps:
+            length, in_flight = self._feed.pace(start, urgent=urgent and start == step)
+            if start > step and start + length > step + in_flight:
                 break
-            job = Job(start, start + length)
+            job = Job(range(start, start + length))
             self._pool.submit(job)
-            pending.append(job)
-            start = job.stop
-        while pending and pending[0].stop <= step:
-            pending.popleft()
+            jobs.append(job)
+            start += length
+        return jobs
 
-    def _forget(self) -> None:
-        self._current = _NO_JOB
-        pending, self._pending = self._pending, deque()
-        for job in pending:
+    def _cancel_jobs(self) -> None:
+        self._ready = {}
+        jobs, self._jobs = self._jobs, deque()
+        for job in jobs:
             job.cancelled = True
 
-    def _rest(self) -> None:
-        self._forget()
-        self._feed.forget()
+    def _release(self) -> None:
+        self._cancel_jobs()
+        self._feed.reset()
         pool, self._pool = self._pool, None
         if pool is not None:
             pool.close(_CLOSE_TIMEOUT)

@@ -1,4 +1,4 @@
-"""The loader: an immutable value that knows every step of a run."""
+"""`DataLoader`, the public entry point. It checks its arguments, and hands the work to a `StepReader`."""
 
 from __future__ import annotations
 
@@ -10,54 +10,67 @@ from typing import Any, Self
 
 import grain
 import jax
+from jax.sharding import Sharding
 
 from jaxloader.aliases import Dataset, Tree
 from jaxloader.arguments import INT32_MAX, flag, integer, position, seed_value
 from jaxloader.datasets.base import RowDataset
 from jaxloader.datasets.contract import check_dataset
-from jaxloader.datasets.mixture import Mixture, as_mixture
+from jaxloader.datasets.mixture import Mixture, as_mixture, uses_carry, warn_of_drift
+from jaxloader.datasets.rows import width
 from jaxloader.datasets.tokens import TokenDataset
 from jaxloader.datasets.windows import Windows
+from jaxloader.devices import layout
 from jaxloader.devices.placement import Placer
 from jaxloader.devices.resident import ResidentLoader, make_resident
 from jaxloader.loading.columns import column_names
-from jaxloader.loading.explain import Explanation, explain
+from jaxloader.loading.delivery import Delivery, launch
+from jaxloader.loading.failures import Failure
 from jaxloader.loading.feed import Feed
 from jaxloader.loading.iterator import LoaderIterator
-from jaxloader.loading.reading import blame
+from jaxloader.loading.reports import Explanation, Usage, explain, usage
 from jaxloader.loading.samples import Collator, Transform
-from jaxloader.loading.usage import Usage, usage
-from jaxloader.loading.wiring import Wiring
+from jaxloader.loading.step_reader import StepReader
+from jaxloader.sampling.blocks import BlockOrder
 from jaxloader.sampling.plan import Plan
-from jaxloader.sampling.samplers import MAX_SIZE, Sampler, sequential_indices, shuffled_indices
+from jaxloader.sampling.samplers import MAX_SIZE, Sampler, order_of, sequential_indices, shuffled_indices
 from jaxloader.sampling.schedule import Stages, as_stages, skipped_steps
-from jaxloader.terminal import counted
+from jaxloader.terminal import counted, warn
 
 MAX_WORKERS = 1024
 
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
 class DataLoader:
-    """Batches on the devices, each a pure function of the data, the seed and the step.
+    """Loads batches onto the devices. Each batch is a pure function of the data, the seed and the step.
+
+    A loader is immutable. Iterate over it to get its batches in order, with prefetching and a state that can be
+    saved, or call `batch(step)` for any one of them.
 
     Args:
-        data: a dataset (anything with `len` and integer indexing), or a `mix`.
-        batch_size: the rows of a step over all devices and processes, or `stages` of that.
-        shuffle: draw every row once an epoch, in a new order each epoch.
-        seed: decides the order, and what `transform` and the column `key` draw. From 0 to 2**32 - 1.
-        sampler: in place of `shuffle`, a function `(n, batch_size, seed, step) -> indices`.
-        epochs: end after `epochs * len(data)` rows. Each row then comes `epochs` times, unless the sampler
-            is `random_indices` or your own. Without it the loader is endless.
-        skip: `{step: n}` throws away the rows of `n` steps before that step.
-        columns: the names to put in `batch.columns`: "source", "index", "length", "key", or the data's own.
-        drop_last: drop a last batch that is not full. Otherwise a built-in dataset fills it up with masked
-            rows, and any other gives it short.
-        sharding: a `Sharding`, a `Device`, a `Mesh` with one long axis, or None for the default device.
-        transform: `transform(row, rng)` changes each row before batching.
-        collate: turns a list of samples into a batch. The default is `stack_collate`.
-        workers: threads that prepare steps side by side, in place of one. They never change the order.
-        prefetch: how many steps may be prepared ahead. None chooses, and 0 starts no thread.
-        pin_memory: stage batches in page-locked memory, where the platform has it.
+        data: A dataset, which is anything with `len` and integer indexing, or a mixture from `mix`.
+        batch_size: The number of rows in a step, over all devices and processes. Pass `stages` for a schedule.
+        shuffle: Whether to draw the rows in a new random order in each epoch. Each row is drawn once an epoch.
+        seed: Decides the order, the random numbers of `transform`, and the column "key". From 0 to 2**32 - 1.
+        sampler: A function `(n, batch_size, seed, step) -> indices` that sets the order, in place of `shuffle`.
+        epochs: End after `epochs * len(data)` rows. Each row is then drawn `epochs` times, unless the sampler is
+            `random_indices` or your own. By default the loader never ends.
+        drop_last: Whether to drop a last batch that is not full. If it is kept, jaxloader's datasets fill it up
+            with masked rows, and other datasets give a short batch.
+        sharding: Where batches go: a `Sharding`, a `Device`, or a `Mesh` with at most one axis longer than 1, over
+            which the rows are split. By default they go to JAX's default device.
+        transform: A function `(row, rng) -> row` that is applied to each row before batching. `rng` is a NumPy
+            generator that depends only on the seed and the row's place in the run.
+        collate: A function that turns a list of samples into a batch. The default is `stack_collate`.
+        workers: The number of threads that prepare steps. Use several when reading waits for I/O. The batches and
+            their order do not depend on it.
+        processes: The number of worker processes in which an iterator reads, transforms and collates. Use them when
+            that work is slow Python code. The batches, state and errors are the same as without.
+        prefetch: How many steps may be prepared ahead. By default the loader chooses. 0 starts no thread.
+        pin_memory: Whether to send batches through page-locked host memory. It has no effect on a CPU, or without
+            a `sharding`.
+        columns: The names to put in `batch.columns`: "source", "index", "length", "key", or columns of the data.
+        skip: `{step: n}` leaves out `n` steps' worth of rows before `step`, for example to avoid a loss spike.
 
     >>> loader = DataLoader(TokenDataset([0, 1, 2, 3, 4, 5], context_len=2), batch_size=2)
     >>> x, y = loader.batch(1)
@@ -77,44 +90,26 @@ class DataLoader:
     transform: Transform | None = None
     collate: Collator | None = None
     workers: int = 0
+    processes: int = 0
     prefetch: int | None = None
     pin_memory: bool = False
     columns: Sequence[str] | None = None
     skip: Mapping[int, int] | None = None
 
     def __post_init__(self) -> None:
-        for name in ("sampler", "transform", "collate"):
-            if (function := getattr(self, name)) is not None and not callable(function):
-                raise TypeError(f"{name} must be a function or None, not {function!r:.60}")
-        integer("workers", self.workers, 0, MAX_WORKERS)
-        if self.prefetch is not None:
-            integer("prefetch", self.prefetch)
-        flag("pin_memory", self.pin_memory)
+        self._check_arguments()
         if self.columns is not None:
             object.__setattr__(self, "columns", column_names(self.columns))
-        if flag("shuffle", self.shuffle) and self.sampler is not None:
-            raise ValueError("shuffle=True and sampler= both set the order. Pass one of them.")
-        if not isinstance(self.data, Mixture):
-            check_dataset(self.data, "The dataset")
-        elif self.epochs is not None:
-            raise ValueError("A mixture is endless, so it takes no epochs=. Stop at a step of your choice.")
-        if isinstance(self.batch_size, dict):
-            raise TypeError(f"batch_size is a dict. For a schedule, pass stages({self.batch_size}).")
-        if isinstance(self.data, Mixture) or isinstance(self.batch_size, Stages):
-            self._need_our_sampler("A mixture or a schedule")
         if self.skip is not None:
             object.__setattr__(self, "skip", dict(self._plan.skip))
         if self.skip:
-            self._need_our_sampler("skip=")
-        wiring = Wiring(
-            self.data, self._plan, self.sharding, self.transform, self.collate, self.columns or ()
-        )
-        self._wiring: Wiring
-        object.__setattr__(self, "_wiring", wiring)
+            self._require_built_in_sampler("skip=")
+        self._check_shapes()
+        self._warn_of_overlapping_blocks()
+        warn_of_drift(self._plan)
 
     def __iter__(self) -> LoaderIterator:
-        feed = Feed(self._wiring, self.pin_memory, self.prefetch, self.workers)
-        return LoaderIterator(feed, functools.partial(getattr, self._wiring, "run"))
+        return self._iterator(stack=None)
 
     def __len__(self) -> int:
         if self.epochs is None:
@@ -126,19 +121,17 @@ class DataLoader:
 
     def __repr__(self) -> str:
         plan = self._plan
-        ours = isinstance(self.data, RowDataset | Mixture)
-        data = (
-            repr(self.data) if ours else f"{type(self.data).__name__} of {counted(len(self.data), 'sample')}"
-        )
-        length = "endless" if self.epochs is None else f"{counted(len(self), 'step')}"
+        if isinstance(self.data, RowDataset | Mixture):
+            data = repr(self.data)
+        else:
+            data = f"{type(self.data).__name__} of {counted(len(self.data), 'sample')}"
+        length = "endless" if self.epochs is None else counted(len(self), "step")
         start = f" from epoch {plan.first_epoch}" if plan.first_epoch else ""
-        sharding = "" if self._wiring.sharding is None else f", sharding={self._wiring.sharding}"
-        extras = "".join(
-            f", {name}={value}" for name in ("columns", "skip") if (value := getattr(self, name))
-        )
+        options = {"columns": self.columns, "skip": self.skip, "sharding": self._sharding}
+        extras = "".join(f", {name}={value}" for name, value in options.items() if value)
         return (
             f"DataLoader({data}, batch_size={self.batch_size}, {plan.order} order, seed={plan.seed}, "
-            f"{length}{start}{extras}{sharding})"
+            f"{length}{start}{extras})"
         )
 
     def __copy__(self) -> Self:
@@ -149,40 +142,62 @@ class DataLoader:
             pickle.dumps(self.sharding)
         except (TypeError, pickle.PicklingError):
             raise TypeError(
-                "A loader with a sharding cannot be pickled, since devices cannot. Pickle loader.to_grain(), which "
-                "gives the same batches in NumPy, or dataclasses.replace(loader, sharding=None)."
+                "A loader with a sharding cannot be pickled, because devices cannot be. Pickle loader.to_grain(), "
+                "which gives the same batches in NumPy, or dataclasses.replace(loader, sharding=None)."
             ) from None
         return vars(self)
 
     @property
     def sources(self) -> tuple[str, ...]:
-        """The names of the sources, sorted. The column `source` counts in this order."""
+        """The names of the datasets in a mixture, sorted. The column "source" is an index into this tuple."""
         return self._plan.names
 
     def batch(self, step: int) -> Tree:
-        """That step on the devices, in constant time."""
-        wiring = self._wiring
-        block = wiring.batcher.prepare(wiring.held_steps[self._checked(step)])
-        try:
-            return wiring.batcher.on_devices(Placer(wiring.sharding, self.pin_memory), [block])[0]
-        except Exception as error:
-            raise blame(error, block.steps.start)  # noqa: B904
+        """Returns the batch of `step` on the devices. The time that this takes does not depend on `step`.
+
+        >>> DataLoader(range(10), 2).batch(3).tolist()
+        [6, 7]
+        """
+        return self._batch_or_stack(step, stack=None)
 
     def host_batch(self, step: int) -> Tree:
-        """The whole of that step in NumPy, whatever the sharding."""
-        batcher = self._wiring.batcher
-        return batcher.on_host(batcher.prepare(self._wiring.whole_steps[self._checked(step)]))
+        """Returns the whole batch of `step` as NumPy arrays, whatever the sharding.
+
+        >>> DataLoader(range(10), 2).host_batch(3)
+        array([6, 7])
+        """
+        return self._reader.host_batch(self._checked_step(step))
+
+    def stacked(self, n: int) -> StackedLoader:
+        """Groups consecutive steps into stacks, for `lax.scan` or for accumulating gradients.
+
+        Args:
+            n: The number of steps in a stack. A stack is shorter where the run ends, where the shape of the batch
+                changes, and before a step that fails.
+
+        Returns:
+            An iterable over stacks, whose arrays have the shape `[n, batch_size, ...]` and are sharded on the second
+            axis. Its iterators have the same `step` and state as this loader's.
+
+        >>> [stack.tolist() for stack in DataLoader(range(6), 2, epochs=1).stacked(2)]
+        [[[0, 1], [2, 3]], [[4, 5]]]
+        """
+        return StackedLoader(self, integer("n", n, 1, INT32_MAX))
 
     def epoch(self, epoch: int) -> DataLoader:
-        """A finite loader over one epoch of this loader's stream, with its steps counted from 0."""
-        self._need_our_sampler("epoch()")
+        """Returns a finite loader over one epoch of this loader's order. Its steps are counted from 0.
+
+        >>> len(DataLoader(range(10), 4, shuffle=True).epoch(7))
+        3
+        """
+        self._require_built_in_sampler("epoch()")
         if self._plan.skip:
             raise ValueError(
-                "epoch() counts its steps from 0, so skip= would mean other rows. Leave skip out."
+                "epoch() counts its steps from 0, so skip= would skip other rows. Leave skip out."
             )
         if isinstance(self.data, Mixture):
             raise ValueError(
-                "A mixture has no epochs of its own: each source runs through its own. Count steps."
+                "A mixture has no epochs, because each source runs through its own. Count steps."
             )
         first = integer("epoch", epoch, 0, MAX_SIZE // len(self.data))
         settings = {field.name: getattr(self, field.name) for field in dataclasses.fields(DataLoader)}
@@ -190,29 +205,52 @@ class DataLoader:
         return _EpochLoader(**settings, _first_epoch=first)
 
     def to_grain(self) -> grain.MapDataset:
-        """A Grain dataset whose element `s` is `host_batch(s)`. It pickles as the data does."""
-        return self._wiring.host_batches()
+        """Returns a Grain dataset whose element `s` is `host_batch(s)`. It can be pickled if the data can.
+
+        >>> DataLoader(range(10), 2).to_grain().map(lambda batch: -batch)[1]
+        array([-2, -3])
+        """
+        return self._reader.to_grain()
 
     def explain(self, step: int) -> Explanation:
-        """For each row of that step: its `.source`, `.index`, `.epoch` and `.spans`. Prints as a table."""
-        step = self._checked(step)
-        return explain(
-            self._plan, self._wiring.sources, step, self._plan.rows_in(step, self._wiring.built_in)
-        )
+        """Shows where each row of `step` came from.
+
+        Returns:
+            A sequence with the `.source`, `.index`, `.epoch` and `.spans` of each row. It prints as a table.
+
+        >>> [(row.index, row.epoch) for row in DataLoader(range(3), 2).explain(1)]
+        [(2, 0), (0, 1)]
+        """
+        return explain(self._reader, self._checked_step(step))
 
     def usage(self, steps: int) -> Usage:
-        """For each source: its `.rows`, `.tokens`, `.learned_tokens` and `.epochs` in the first `steps` steps."""
-        means = {name: source.row_tokens() for name, source in self._wiring.sources.items()}
-        return usage(self._plan, means, integer("steps", steps))
+        """Counts how much of each source the first `steps` steps use, without reading them.
+
+        Returns:
+            A dict from each source's name to its `.rows`, `.tokens`, `.learned_tokens` and `.epochs`. It prints as
+            a table.
+
+        >>> DataLoader(range(10), 4).usage(5)["main"].epochs
+        2.0
+        """
+        return usage(self._reader, integer("steps", steps))
 
     def find(self, index: int, epoch: int = 0, source: str | None = None) -> tuple[int, int]:
-        """The `(step, row)` that draws `index` in that epoch of that source."""
-        self._need_our_sampler("find()")
+        """Finds when a row of the data is drawn. This is the inverse of `explain`.
+
+        Args:
+            index: The index of the row in its dataset.
+            epoch: The epoch of that dataset.
+            source: The name of the dataset, if the data is a mixture.
+
+        Returns:
+            The step, and the row's position in that step's batch.
+
+        >>> DataLoader(range(10), 4).find(7)
+        (1, 3)
+        """
+        self._require_invertible_order("find()")
         plan = self._plan
-        if plan.order == "random":
-            raise ValueError(
-                "random_indices may draw an index many times or never. find() needs shuffle=True."
-            )
         if source is None and len(plan.names) == 1:
             source = plan.names[0]
         if source is None or source not in plan.sizes:
@@ -220,25 +258,32 @@ class DataLoader:
         found = plan.find(source, integer("epoch", epoch), position(index, plan.sizes[source]))
         if found is None:
             raise ValueError(
-                f"This loader never draws index {index} of source {source!r} in epoch {epoch}: that lies outside "
-                "its epochs, in a dropped last batch, among the rows that skip= throws away, or after the "
-                "source's last stage."
+                f"This loader never draws index {index} of source {source!r} in epoch {epoch}. That row is outside "
+                "the loader's epochs, in a dropped last batch, left out by skip=, or after the source's last stage."
             )
         return found
 
     def on_device(self) -> ResidentLoader:
-        """A pytree with a copy of the tokens on each device, whose `.batch(step)` traces under `jit`."""
+        """Copies a `TokenDataset` to each device, so that batches can be made inside `jit` or `lax.scan`.
+
+        Returns:
+            A pytree whose `.batch(step)` gives the same batches as this loader, and accepts a traced step.
+
+        >>> resident = DataLoader(TokenDataset(range(9), 2), 2).on_device()
+        >>> jax.jit(lambda resident, step: resident.batch(step).inputs)(resident, 1).tolist()
+        [[2, 3], [3, 4]]
+        """
         if not isinstance(self.data, TokenDataset):
             raise TypeError(
-                f"on_device needs a TokenDataset, not {type(self.data).__name__}. Iterate instead."
+                f"on_device needs a TokenDataset, not {type(self.data).__name__}. Iterate over the loader instead."
             )
-        [source] = self._wiring.sources.values()
-        if not (self._wiring.widens and isinstance(source, Windows)) or len(self._plan.batch_size) > 1:
+        [source] = self._reader.sources.values()
+        if self._reader.collates or not isinstance(source, Windows) or len(self._plan.batch_size) > 1:
             raise ValueError(
                 "on_device cannot run a transform or a collator, or change the batch size, inside a compiled "
-                "loop. Leave those out, or iterate instead."
+                "loop. Leave those out, or iterate over the loader instead."
             )
-        return make_resident(self._plan, source, self._wiring.sharding, *self._wiring.mixer.columns)
+        return make_resident(self._plan, source, self._sharding, *self._reader.columns)
 
     @functools.cached_property
     def _plan(self) -> Plan:
@@ -253,25 +298,145 @@ class DataLoader:
             epochs=None if self.epochs is None else integer("epochs", self.epochs, 1, MAX_SIZE),
             drop_last=flag("drop_last", self.drop_last),
             skip=skipped_steps(self.skip),
+            carry=uses_carry(self.data),
         )
 
-    def _checked(self, step: object) -> int:
+    @functools.cached_property
+    def _reader(self) -> StepReader:
+        """Reads all rows of a step."""
+        return StepReader(self.data, self._plan, self.transform, self.collate, self.columns or ())
+
+    @functools.cached_property
+    def _local_reader(self) -> StepReader:
+        """Reads only the rows that this process's devices hold."""
+        reader, plan, sharding = self._reader, self._plan, self._sharding
+        if sharding is None or sharding.is_fully_addressable or reader.custom_collator:
+            return reader
+        sizes = {*plan.batch_size.values(), reader.batch_size(plan.steps - 1)}
+        return reader.for_rows({size: layout.held_rows(sharding, size) for size in sizes})
+
+    @functools.cached_property
+    def _sharding(self) -> Sharding | None:
+        sharding = layout.resolve(self.sharding)
+        return None if self._reader.stays_on_host else sharding
+
+    def _iterator(self, stack: int | None) -> LoaderIterator:
+        feed = Feed(
+            self._local_reader,
+            self._sharding,
+            pin_memory=self.pin_memory,
+            prefetch=self.prefetch,
+            workers=self.workers,
+            processes=self.processes,
+            stack=stack,
+        )
+        return LoaderIterator(self._reader, feed)
+
+    def _batch_or_stack(self, step: int, stack: int | None) -> Tree:
+        step, reader = self._checked_step(step), self._local_reader
+        delivery = Delivery(reader, Placer(self._sharding, self.pin_memory), stack)
+        first = delivery.send(reader.read_blocks(range(step, delivery.stack_end(step))))[:1]
+        batch, _ = launch(first)[step]
+        if isinstance(batch, Failure):
+            raise batch.error
+        return batch
+
+    def _checked_step(self, step: object) -> int:
         if isinstance(step, jax.core.Tracer):
             raise TypeError(
                 "A loader reads on the host, so its step cannot be traced. Use loader.on_device()."
             )
         return self._plan.within(integer("step", step))
 
-    def _need_our_sampler(self, what: str) -> None:
+    def _check_arguments(self) -> None:
+        for name in ("sampler", "transform", "collate"):
+            if (function := getattr(self, name)) is not None and not callable(function):
+                raise TypeError(f"{name} must be a function or None, not {function!r:.60}")
+        integer("workers", self.workers, 0, MAX_WORKERS)
+        integer("processes", self.processes, 0, MAX_WORKERS)
+        if self.prefetch is not None:
+            integer("prefetch", self.prefetch)
+        flag("pin_memory", self.pin_memory)
+        if flag("shuffle", self.shuffle) and self.sampler is not None:
+            raise ValueError("shuffle=True and sampler= both set the order. Pass only one of them.")
+        if not isinstance(self.data, Mixture):
+            check_dataset(self.data, "The dataset")
+        elif self.epochs is not None:
+            raise ValueError("A mixture is endless, so it takes no epochs=. Stop at a step of your choice.")
+        if isinstance(self.batch_size, dict):
+            raise TypeError(f"batch_size is a dict. For a schedule, pass stages({self.batch_size}).")
+        if isinstance(self.data, Mixture) or isinstance(self.batch_size, Stages):
+            self._require_built_in_sampler("A mixture or a schedule")
+
+    def _check_shapes(self) -> None:
+        plan, reader, sharding = self._plan, self._reader, self._sharding
+        for size in plan.batch_size.values():
+            layout.check_divides(sharding, 0, size, "batch_size")
+        if not reader.collates:
+            layout.check_row_length(sharding, width(reader.schema))
+        if not plan.steps and 0 in plan.skip:
+            raise ValueError(
+                f"skip={plan.skip} leaves no batch: there are {plan.rows} rows. Skip fewer steps."
+            )
+        if not plan.steps:
+            raise ValueError(
+                f"drop_last=True leaves no batch: there are {plan.rows} rows, and batch_size is "
+                f"{plan.batch_size[0]}. Use a smaller batch_size, or drop_last=False."
+            )
+        last = reader.batch_size(plan.steps - 1)
+        layout.check_divides(sharding, 0, last, "The short last batch of", "Pass drop_last=True.")
+
+    def _warn_of_overlapping_blocks(self) -> None:
+        order = order_of(self._plan.sampler)
+        if not (isinstance(order, BlockOrder) and order.block > 1):
+            return
+        for data in as_mixture(self.data)[0].values():
+            if isinstance(data, TokenDataset) and data.stride < data.context_len and len(data) > 1:
+                warn(
+                    f"With stride={data.stride} and context_len={data.context_len}, the rows of a block are near "
+                    "copies of each other, and block_shuffle draws them close together. "
+                    f"Pass stride={data.context_len}, or shuffle=True."
+                )
+                return
+
+    def _require_built_in_sampler(self, feature: str) -> None:
         if self._plan.order == "custom":
             raise ValueError(
-                f"{what} needs one stream that steps are slices of, and a sampler of your own need not give one. "
-                "Use shuffle=, or one of jaxloader's samplers."
+                f"{feature} does not work with a sampler of your own, because it needs the steps to be consecutive "
+                "slices of one order. Use shuffle=, or one of jaxloader's samplers."
+            )
+
+    def _require_invertible_order(self, feature: str) -> None:
+        self._require_built_in_sampler(feature)
+        if self._plan.order == "random":
+            raise ValueError(
+                f"random_indices may draw an index many times or never. {feature} needs shuffle=True."
             )
 
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False, kw_only=True)
 class _EpochLoader(DataLoader):
-    """A loader whose step 0 lies at the start of a later epoch."""
+    """A loader whose step 0 is at the start of a later epoch."""
 
     _first_epoch: int = 0
+
+
+class StackedLoader:
+    """A loader's steps in stacks of `n`. `DataLoader.stacked` returns one."""
+
+    def __init__(self, loader: DataLoader, n: int) -> None:
+        self._loader, self._n = loader, n
+
+    def __iter__(self) -> LoaderIterator:
+        return self._loader._iterator(self._n)
+
+    def __repr__(self) -> str:
+        return f"{self._loader!r}.stacked({self._n})"
+
+    def batch(self, step: int) -> Tree:
+        """Returns the stack that starts at `step`, which need not be a multiple of `n`.
+
+        >>> DataLoader(range(10), 2).stacked(2).batch(1).tolist()
+        [[2, 3], [4, 5]]
+        """
+        return self._loader._batch_or_stack(step, self._n)

@@ -1,7 +1,7 @@
-"""Threads that prepare steps ahead.
+"""The background threads that prefetch steps and compile programs.
 
-Grain's own pool loses an element after an exception or Ctrl-C, and can hold up exit. Here the consumer
-touches only primitives that are atomic in C, so an interrupt between any two lines leaves nothing broken.
+Grain's thread pool loses an element after an exception or Ctrl-C, and can delay the interpreter's exit. Here the
+training thread uses only operations that are atomic in C, so an interrupt between any two lines does no harm.
 """
 
 from __future__ import annotations
@@ -10,77 +10,70 @@ import atexit
 import contextlib
 import os
 import queue
-import sys
 import threading
 import time
 import weakref
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
-from jaxloader.aliases import Tree
+from jaxloader.loading.failures import Failure
 
 Stage = Callable[[Any], Any]
-"""The first gets a job's steps, each later one what the one before gave, and the last gives the results."""
+"""One part of a job's work. The first stage is given the job's steps, and each later one the previous result."""
 
 _EXIT_GRACE = 0.2
-"""Seconds for which exit waits for threads that are inside a dataset."""
-_TURN = 0.0002
-"""Seconds for which a compiling thread keeps the GIL."""
+"""How many seconds the interpreter's exit waits for threads that are still reading a dataset."""
 
 
 class Job:
-    """Consecutive steps to prepare. `results` appears whole, with a batch or a `Failure` for each step."""
+    """Consecutive steps to prepare."""
 
-    def __init__(self, start: int, stop: int) -> None:
-        self.start, self.stop = start, stop
-        self.results: list[Tree | Failure] | None = None
+    def __init__(self, steps: range) -> None:
+        self.steps = steps
+        self.result: Any = None
+        """What the last stage returned. If a stage raised, a list with one `Failure` that skips no step."""
+        self.launched: Any = None
+        """For the iterator: what it has made of the result."""
         self.cancelled = False
         self._running = threading.Lock()
         self._running.acquire()
 
-    def finish(self, results: list[Tree | Failure]) -> None:
-        self.results = results
+    def finish(self, result: Any) -> None:
+        self.result = result
         self._running.release()
 
     def wait(self) -> None:
-        """Returns once there are results, or will be none."""
-        while self.results is None and not self.cancelled:
-            self._running.acquire(timeout=0.2)  # A signal handler may cancel the job, or interrupt us.
+        """Returns once the job has a result, or is cancelled."""
+        while self.result is None and not self.cancelled:
+            self._running.acquire(timeout=0.2)  # A signal handler may cancel the job, or raise.
 
 
-class Failure:
-    """An error, kept until its step is asked for."""
+class ThreadPool:
+    """Daemon threads that run jobs through `stages`. The first stage has `size` threads, and later ones have one.
 
-    def __init__(self, error: BaseException) -> None:
-        self.error = error
-
-
-class Pool:
-    """Daemon threads that take jobs through `stages`: the first on `size` threads, each later one on its own.
-
-    The threads do not refer to the pool, and end when it is dropped.
+    The threads hold no reference to the pool, so they end when it is garbage-collected.
     """
 
     def __init__(self, stages: Sequence[Stage], size: int) -> None:
-        self.process = os.getpid()
+        self.pid = os.getpid()
         self._queues: list[queue.SimpleQueue] = [queue.SimpleQueue() for _ in stages]
         stopped: list[bool] = []
         self.stop = weakref.finalize(self, _stop, self._queues, stopped)
-        self.stop.atexit = False  # `_before_exit` does it.
-        belts = list(zip(stages, self._queues, [*self._queues[1:], None], strict=True))
+        self.stop.atexit = False  # `_before_exit` calls it.
+        workers = list(zip(stages, self._queues, [*self._queues[1:], None], strict=True))
         self._threads = [
-            threading.Thread(target=_work, args=(*belt, stopped), name="jaxloader", daemon=True)
-            for belt in belts[:1] * size + belts[1:]
+            threading.Thread(target=_work, args=(*worker, stopped), name="jaxloader", daemon=True)
+            for worker in workers[:1] * size + workers[1:]
         ]
         for thread in self._threads:
             _threads[thread] = self.stop
             thread.start()
 
     def submit(self, job: Job) -> None:
-        self._queues[0].put((job, range(job.start, job.stop)))
+        self._queues[0].put((job, job.steps))
 
     def close(self, timeout: float) -> None:
-        """Stops the threads, and waits for those that finish their job in time."""
+        """Stops the threads, and waits up to `timeout` seconds for them to finish their current jobs."""
         self.stop()
         _join(self._threads, timeout)
 
@@ -97,7 +90,7 @@ def _work(
     while (task := inbox.get()) is not None and not stopped:
         _run(stage, outbox, *task)
         del task
-    inbox.put(None)  # For the next thread.
+    inbox.put(None)  # Wakes the next thread of this stage.
 
 
 def _run(stage: Stage, outbox: queue.SimpleQueue | None, job: Job, value: Any) -> None:
@@ -106,7 +99,7 @@ def _run(stage: Stage, outbox: queue.SimpleQueue | None, job: Job, value: Any) -
     try:
         value = stage(value)
     except BaseException as error:
-        value, outbox = [Failure(error) for _ in range(job.start, job.stop)], None
+        value, outbox = [Failure(job.steps.start, error, skips_step=False)], None
     if outbox is None:
         job.finish(value)
     else:
@@ -114,10 +107,9 @@ def _run(stage: Stage, outbox: queue.SimpleQueue | None, job: Job, value: Any) -
 
 
 def in_background(work: Callable[[], None]) -> None:
-    """Runs `work`, which compiles, on a thread of its own that exit waits for."""
+    """Runs `work`, which compiles a program, on a new thread. The interpreter's exit waits for it."""
 
     def run() -> None:
-        sys.setprofile(_giving_way())
         with contextlib.suppress(Exception), using_jax():
             work()
 
@@ -126,23 +118,6 @@ def in_background(work: Callable[[], None]) -> None:
         _threads[thread] = lambda: None
         with contextlib.suppress(RuntimeError):  # The interpreter is shutting down.
             thread.start()
-
-
-def _giving_way() -> Callable[..., None]:
-    """A profile function that lets go of the GIL often.
-
-    Tracing is pure Python, which keeps the GIL for 5 ms each time that it gets it. A reader lets go of it in each
-    NumPy call, and so would stand still until tracing is over.
-    """
-    due = time.perf_counter()
-
-    def pause(*_: object) -> None:
-        nonlocal due
-        if time.perf_counter() > due and not exiting.is_set():
-            time.sleep(_TURN / 4)
-            due = time.perf_counter() + _TURN
-
-    return pause
 
 
 def _join(threads: list[threading.Thread], timeout: float) -> None:
@@ -155,12 +130,12 @@ def _join(threads: list[threading.Thread], timeout: float) -> None:
 _threads: weakref.WeakKeyDictionary[threading.Thread, Callable] = weakref.WeakKeyDictionary()
 _inside_jax: set[int] = set()
 exiting = threading.Event()
-"""Set when the interpreter exits. From then on no thread prepares anything."""
+"""Set when the interpreter starts to exit. After that, no background thread starts any work."""
 
 
 @contextlib.contextmanager
 def using_jax() -> Iterator[None]:
-    """Marks work that exit must wait for: a daemon thread that ends inside JAX aborts the process."""
+    """Marks work that the interpreter's exit must wait for: stopping a daemon thread inside JAX aborts the process."""
     if threading.current_thread() not in _threads:
         yield
         return

@@ -3,21 +3,21 @@
 from __future__ import annotations
 
 import hashlib
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from fractions import Fraction
-from typing import Any, TypeVar
+from typing import Annotated, Any, Literal, TypeVar
 
+import msgspec
 import numpy as np
 
-from jaxloader.arguments import flag, integer, seed_value
 from jaxloader.datasets.base import Fingerprint
-from jaxloader.datasets.weights import as_percentages, as_source_code
+from jaxloader.datasets.mixture import as_percentages, as_source_code
 from jaxloader.errors import StateError
 from jaxloader.sampling.interleave import Shares
 from jaxloader.sampling.plan import Plan
 from jaxloader.sampling.samplers import sequential_indices
-from jaxloader.sampling.schedule import Stages, skipped_steps
+from jaxloader.sampling.schedule import Stages
 from jaxloader.terminal import counted
 
 T = TypeVar("T")
@@ -25,31 +25,58 @@ T = TypeVar("T")
 FORMAT = 1
 
 _ROWS = "ids and labels"
-"""The part of an example dataset's fingerprint that covers every token."""
+"""The key under which the fingerprint of a dataset of examples has a hash of all its tokens."""
 _ARGUMENTS = ("context_len", "stride", "pad_id")
-"""The parts of a fingerprint that are a dataset's arguments as they were given."""
-_OTHER_LENGTH = " To go on at another length, start the new loader at step 0 with another seed, and no state."
+"""The keys of a fingerprint that are arguments of the dataset, so that a message can say what to pass."""
+_MAX_STAGES_SHOWN = 8
+
+_Count = Annotated[int, msgspec.Meta(ge=0, le=2**63 - 1)]
+_Positive = Annotated[int, msgspec.Meta(ge=1, le=2**63 - 1)]
+_Share = Annotated[str, msgspec.Meta(pattern=r"^[1-9][0-9]{0,3999}(/[1-9][0-9]{0,3999})?$")]
+
+
+class _SavedSource(msgspec.Struct):
+    rows: _Positive
+    fingerprint: dict[str, str | int | bool | None]
+
+
+class _SavedState(msgspec.Struct):
+    """The shape of a state. A field with a default is saved only while it is used."""
+
+    format: _Positive
+    step: _Count
+    seed: Annotated[int, msgspec.Meta(ge=0, lt=2**32)]
+    order: str
+    sampler_probe: str | None
+    batch_size: list[tuple[_Count, _Positive]]
+    weights: list[tuple[_Count, dict[str, _Share]]]
+    first_epoch: _Count
+    epochs: _Positive | None
+    drop_last: bool | Literal[0, 1]
+    sources: dict[str, _SavedSource]
+    skip: list[tuple[_Count, _Positive]] = []
+    carry: bool = False
 
 
 @dataclass(frozen=True)
-class Run:
-    """All that state says about a loader."""
+class RunInfo:
+    """Everything about a loader that decides its batches, and so has to match when a state is restored."""
 
     plan: Plan
     fingerprints: Mapping[str, Fingerprint]
     random_rows: bool
-    """Whether the seed reaches the rows themselves, through a transform or the column `key`."""
+    """Whether the seed affects the rows themselves, through a transform or the column "key"."""
 
 
-def saved_state(run: Run, step: int) -> dict[str, Any]:
-    """The state before `step`, in plain Python values."""
+def saved_state(run: RunInfo, step: int) -> dict[str, Any]:
+    """Returns the state of an iterator whose next step is `step`, in plain Python values."""
     plan = run.plan
     return {
         "format": FORMAT,
         "step": step,
         "seed": plan.seed,
         "order": plan.order,
-        "sampler_probe": _probe(plan, step),
+        "sampler_probe": _sampler_probe(plan, step),
         "batch_size": [[start, size] for start, size in plan.batch_size.items()],
         "weights": [
             [start, {name: str(share) for name, share in shares.items()}]
@@ -63,28 +90,27 @@ def saved_state(run: Run, step: int) -> dict[str, Any]:
             for name, rows in plan.sizes.items()
         },
         **({"skip": [list(entry) for entry in plan.skip.items()]} if plan.skip else {}),
+        **({"carry": True} if plan.carry else {}),
     }
 
 
-def restored_step(run: Run, state: Any) -> int:
-    """The step in `state`, once it is sure that `run` would have given the same steps before it."""
-    saved, step = _parse(state)
-    differences = (
-        list(_differences(saved, run, step, state))
-        if step or saved.plan.first_epoch != run.plan.first_epoch
-        else []
-    )
-    if differences:
+def restored_step(run: RunInfo, state: object) -> int:
+    """Returns the step in `state`. Raises `StateError` unless `run` would have given the same batches before it."""
+    saved = _parse(state)
+    old, step = _saved_plan(saved), saved.step
+    if step == 0 and old.first_epoch == run.plan.first_epoch:
+        return step
+    if differences := list(_differences(saved, old, run)):
         raise StateError(
-            f"This loader would not have given the {counted(step, 'step')} before the saved state:\n"
+            f"This loader would not have given the same {counted(step, 'step')} as the run that saved the state:\n"
             + "".join(f"- {difference}\n" for difference in differences)
-            + f"To go on all the same, with rows repeated or skipped, call seek({step}) instead."
+            + f"To resume anyway, call seek({step}). Some rows may be repeated or skipped."
         )
     return step
 
 
-def _probe(plan: Plan, step: int) -> str | None:
-    """A user's sampler is known only by what it gives: a hash of that, for the first and the latest step."""
+def _sampler_probe(plan: Plan, step: int) -> str | None:
+    """Identifies a user's sampler by a hash of the indices that it gives for the first step and the latest one."""
     if plan.order != "custom" or not step:
         return None
     digest = hashlib.sha256()
@@ -97,89 +123,210 @@ def _probe(plan: Plan, step: int) -> str | None:
     return digest.hexdigest()[:16]
 
 
-def _differences(saved: Run, run: Run, step: int, state: Mapping[str, Any]) -> Iterator[str]:
-    old, new = saved.plan, run.plan
-    if state["order"] != new.order:
-        yield f"the order was {state['order']} and is now {new.order}. Pass the shuffle= or sampler= of that run."
+# Reading a state
+
+
+def _parse(state: object) -> _SavedState:
+    """Checks the type of each field of a state."""
+    if not isinstance(state, Mapping):
+        raise StateError(f"The state must be the dict that get_state() returned, not {type(state).__name__}.")
+    values = {}
+    for field in msgspec.structs.fields(_SavedState):
+        if field.name in state:
+            try:
+                plain = msgspec.to_builtins(state[field.name], enc_hook=_as_builtin)
+                values[field.name] = msgspec.convert(plain, field.type)
+            except (msgspec.ValidationError, TypeError, RecursionError, UnicodeError):
+                raise _damaged(field.name, f"is not valid: {state[field.name]!r:.80}") from None
+        elif field.required:
+            raise _damaged(field.name, "is missing")
+        if values["format"] > FORMAT:  # Its other fields may have any shape.
+            raise StateError(
+                f"The state has format {values['format']}, and this release reads formats up to {FORMAT}. "
+                "Upgrade jaxloader."
+            )
+    return _SavedState(**values)
+
+
+def _as_builtin(value: Any) -> Any:
+    """Some checkpoint libraries restore numbers as arrays, and dicts as other mappings."""
+    if isinstance(value, Mapping):
+        return dict(value)
+    if hasattr(value, "tolist"):
+        return value.tolist()
+    raise TypeError(type(value))
+
+
+def _saved_plan(saved: _SavedState) -> Plan:
+    """Checks that the fields agree with each other, and returns the plan that they describe."""
+    for name, schedule in (("batch_size", saved.batch_size), ("weights", saved.weights)):
+        starts = [start for start, _ in schedule]
+        if starts[:1] != [0] or starts != sorted(set(starts)):
+            raise _damaged(name, "does not have stages in order from step 0")
+    shares = {start: {name: Fraction(text) for name, text in texts.items()} for start, texts in saved.weights}
+    if any(sum(stage.values()) != 1 or stage.keys() - saved.sources.keys() for stage in shares.values()):
+        raise _damaged("weights", "does not divide the rows among its sources")
+    plan = Plan(
+        {name: source.rows for name, source in saved.sources.items()},
+        Stages(shares),
+        Stages(dict(saved.batch_size)),
+        sequential_indices,  # This plan is only used to count rows, so any order will do.
+        seed=saved.seed,
+        first_epoch=saved.first_epoch,
+        epochs=saved.epochs,
+        drop_last=bool(saved.drop_last),
+        skip=dict(sorted(saved.skip)),
+        carry=saved.carry,
+    )
+    if saved.step > plan.steps:
+        raise _damaged("step", f"is past the end of its run: {saved.step}")
+    return plan
+
+
+def _damaged(field: str, problem: str) -> StateError:
+    return StateError(
+        f"The state is damaged: its {field!r} {problem}. Restore an earlier checkpoint, or call seek(step)."
+    )
+
+
+# Comparing the saved run with this one
+
+
+def _differences(saved: _SavedState, old: Plan, run: RunInfo) -> Iterator[str]:
+    """Yields a sentence, with advice, for each change that affects the steps before the saved one."""
+    new, step = run.plan, saved.step
+    if saved.order != new.order:
+        yield f"the order was {saved.order} and is now {new.order}. Pass the shuffle= or sampler= of that run."
     elif old.seed != new.seed and (new.order != "sequential" or run.random_rows):
         yield f"seed was {old.seed} and is now {new.seed}. Pass seed={old.seed}."
-    elif state["sampler_probe"] != _probe(new, step):
+    elif saved.sampler_probe != _sampler_probe(new, step):
         yield "the sampler gives other indices than it did. Pass the sampler of that run."
     if old.first_epoch != new.first_epoch:
         yield f"the run began at epoch {old.first_epoch}, not {new.first_epoch}. Use loader.epoch({old.first_epoch})."
 
+    # The later checks count rows, so they would only repeat a difference in the batch sizes or in skip.
     if (at := _first_change(old.batch_size, new.batch_size, step)) is not None:
         schedule = _before(old.batch_size, step) | {step: new.batch_size.at(step)}
         yield (
             f"batch_size at step {at} was {old.batch_size.at(at)} and is now {new.batch_size.at(at)}. "
             f"To change it from here on, pass batch_size=stages({schedule})."
         )
-        return  # What follows counts rows, and would only echo this.
+        return
     if (skipped := _before(old.skip, step)) != _before(new.skip, step):
         ahead = {at: count for at, count in new.skip.items() if at >= step}
         yield (
             f"skip before this step was {skipped} and is now {_before(new.skip, step)}. Pass skip={skipped | ahead}, "
-            "or restore a state from the step to skip at, or earlier."
+            "or restore a state that was saved at or before the step where you want to skip."
         )
         return
+
+    counting = old
     if (at := _first_change(old.shares, new.shares, step)) is not None:
         yield _weights_difference(old.shares, new.shares, at, step)
+    elif old.carry != new.carry and old.carry_matters(step):
+        yield f"the mixture had carry={old.carry} and now has carry={new.carry}. Pass carry={old.carry} to mix()."
+    else:
+        counting = (
+            new  # It gives the same counts, and has already worked out its stages, which can be thousands.
+        )
 
-    changed = False
-    for name, count in old.given(old.reached(step)).items():
-        if count and name in new.sizes:
-            for difference in _source_differences(saved, run, name):
-                changed = True
-                yield difference
-    drawn, now = (min(plan.reached(step), plan.rows or plan.reached(step)) for plan in (old, new))
-    if not changed and (step > new.steps or drawn != now):
+    used = [name for name, count in counting.given(old.reached(step)).items() if count and name in new.sizes]
+    changes = [change for name in used for change in _source_differences(saved, old, run, name)]
+    yield from changes
+    if changes:
+        return
+    drawn, drawn_now = (min(plan.reached(step), plan.rows or plan.reached(step)) for plan in (old, new))
+    if step > new.steps or drawn != drawn_now:
         if drawn < old.reached(step):
-            yield (
-                f"the run ended on a partial batch, which epochs={new.epochs} and drop_last={new.drop_last} would "
-                f"change. Keep epochs={old.epochs} and drop_last=False, and go on with loader.epoch("
-                f"{old.first_epoch + (old.epochs or 0)})."
-            )
+            yield _partial_batch_difference(old, new, step)
         else:
             yield f"with epochs={new.epochs} the run has {new.rows:,} rows, but {drawn:,} were drawn. Raise epochs."
 
 
 def _weights_difference(old: Stages[Shares], new: Stages[Shares], at: int, step: int) -> str:
     was, now = as_percentages(old.at(at)), as_percentages(new.at(at))
-    change = f"and are now {now}" if was != now else "and now differ in a far digit, as 1/6, 2/6 do from 1, 2"
-    schedule = _before(old, step) | {step: new.at(step)}
-    stages = ", ".join(f"{start}: {as_source_code(shares)}" for start, shares in schedule.items())
+    change = (
+        f"and are now {now}" if was != now else "and now differ by a rounding error, as 1/6, 2/6 do from 1, 2"
+    )
+    past, added = _before(old, step), f"{step}: {as_source_code(new.at(step))}"
+    if len(past) > _MAX_STAGES_SHOWN:
+        schedule = f'{{start: shares for start, shares in state["weights"] if start < {step}}} | {{{added}}}'
+    else:
+        schedule = (
+            "{"
+            + "".join(f"{start}: {as_source_code(shares)}, " for start, shares in past.items())
+            + added
+            + "}"
+        )
     return (
         f"the weights of the stage at step {at} were {was}, {change}. Pass {as_source_code(old.at(at))} for it. "
-        f"To change them from here on, keep the past stages and add one: weights=stages({{{stages}}})."
+        f"To change them from here on, keep the past stages and add one: weights=stages({schedule})."
     )
 
 
-def _source_differences(saved: Run, run: Run, name: str) -> Iterator[str]:
-    old, new = saved.fingerprints[name], run.fingerprints[name]
+def _partial_batch_difference(old: Plan, new: Plan, step: int) -> str:
+    problem = "the run ended on a partial batch, which this loader would"
+    if len(new.sizes) > 1:
+        return (
+            f"{problem} have filled with rows of the next epoch. That step is already trained, so call seek({step}) "
+            "to continue with the mixture. No row is repeated because of this."
+        )
+    return (
+        f"{problem} {'drop' if step > new.steps else 'fill with rows of the next epoch'}. To repeat the same data, "
+        f"train on loader.epoch({old.first_epoch + (old.epochs or 0)}) without the state. To continue with new data, "
+        "train on a new loader over only that data."
+    )
+
+
+def _source_differences(saved: _SavedState, old_plan: Plan, run: RunInfo, name: str) -> Iterator[str]:
+    old, new = saved.sources[name].fingerprint, run.fingerprints[name]
     of = f"of source {name!r}" if len(run.plan.sizes) > 1 else "of the data"
-    way_out = "Use the data of that run; new data of the same context_len can join as a later stage of a mix."
+    advice = f"Use the data of that run. {_new_data_advice(old_plan, saved.step)}"
     # An option is in a fingerprint only while it is used, so one may have more keys than the other.
     if bool(old) != bool(new) or not (old.keys() <= new.keys() or new.keys() <= old.keys()):
-        yield f"the kind {of} has changed. {way_out}"
+        yield f"the kind {of} has changed. {advice}"
         return
     keys = [key for key in {**old, **new} if old.get(key) != new.get(key)]
-    if _ROWS in old and _ROWS not in keys:  # Records that are read otherwise may still give the same rows.
+    if (
+        _ROWS in old and _ROWS not in keys
+    ):  # Records that are parsed differently may still give the same rows.
         keys = [key for key in keys if key != "records"]
     for key in keys:
         change = f"it was {old.get(key)} and is now {new.get(key)}"
         if key in _ARGUMENTS:
-            other = _OTHER_LENGTH if key == "context_len" else ""
+            other = f" {_OTHER_LENGTH_ADVICE}" if key == "context_len" else ""
             yield f"the {key} {of} has changed: {change}. Pass {key}={old.get(key)}.{other}"
         elif key != _ROWS:
-            cause = " (other files, another selection or another tokenizer)" if key == "corpus" else ""
-            yield f"the {key} {of} has changed{cause}: {change}. {way_out}"
+            cause = " (other files, other documents or another tokenizer)" if key == "corpus" else ""
+            yield f"the {key} {of} has changed{cause}: {change}. {advice}"
     if _ROWS in keys and set(keys) <= {_ROWS, "records"}:
         yield (
-            f"the {_ROWS} {of} have changed. If its records and options are as they were, this release has "
-            "corrected rows that an earlier one got wrong: go on with seek, or finish the run on that release."
+            f"the {_ROWS} {of} have changed. If its records and options are the same, this release has corrected "
+            "rows that an earlier one got wrong: continue with seek, or finish the run on that release."
         )
-    if not keys and saved.plan.sizes[name] != run.plan.sizes[name]:
-        yield f"the length {of} was {saved.plan.sizes[name]} and is now {run.plan.sizes[name]}. {way_out}"
+    if not keys and old_plan.sizes[name] != run.plan.sizes[name]:
+        yield f"the length {of} was {old_plan.sizes[name]} and is now {run.plan.sizes[name]}. {advice}"
+
+
+_OTHER_LENGTH_ADVICE = (
+    "To continue at another length, start a new loader at step 0, without the state. Over the same documents it "
+    "repeats data that this run has seen, whatever its seed. To avoid that, give it other documents: hold them out "
+    "for that stage with split(corpus, fraction) before the first stage starts."
+)
+
+
+def _new_data_advice(old: Plan, step: int) -> str:
+    if old.first_epoch:
+        return "To continue with new data, train on a new loader over only that data."
+    if len(old.sizes) > 1:
+        return f"New data of the same context_len can join the mixture in a new stage at step {step}."
+    [name] = old.names
+    ended_on_partial_batch = old.rows is not None and old.rows < old.reached(step)
+    return (
+        f'To continue with new data of the same context_len, load mix({{"{name}": old, "new": new}}, '
+        f'stages({{0: {{"{name}": 1}}, {step}: {{"new": 1}}}})){" without epochs=" * (old.epochs is not None)}, and '
+        + (f"call seek({step})." if ended_on_partial_batch else "restore this state.")
+    )
 
 
 def _before(schedule: Mapping[int, T], step: int) -> dict[int, T]:
@@ -187,85 +334,5 @@ def _before(schedule: Mapping[int, T], step: int) -> dict[int, T]:
 
 
 def _first_change(old: Stages[T], new: Stages[T], step: int) -> int | None:
-    return min(
-        (start for start in (*old, *new) if start < step and old.at(start) != new.at(start)), default=None
-    )
-
-
-def _parse(state: object) -> tuple[Run, int]:
-    """The run that `state` describes, and its step."""
-    if not isinstance(state, Mapping):
-        raise StateError(f"State must be the dict that get_state() gave, not {type(state).__name__}")
-    field = "format"
-    try:
-        if _whole(state[field], 1) > FORMAT:
-            raise StateError(
-                f"The state has format {state[field]}, and this release reads up to {FORMAT}. Upgrade jaxloader."
-            )
-        values = {}
-        for field, read in _READERS.items():
-            values[field] = read(state[field])
-        sources = values["sources"]
-        field = "skip"
-        skip = skipped_steps(dict(state.get(field, ())))
-        field = "weights"
-        _expect(all(shares.keys() <= sources.keys() for shares in values["weights"].values()))
-        plan = Plan(
-            {name: rows for name, (rows, _) in sources.items()},
-            values["weights"],
-            values["batch_size"],
-            sequential_indices,  # Only rows are counted with this plan, for which any order will do.
-            skip=skip,
-            **{name: values[name] for name in ("seed", "first_epoch", "epochs", "drop_last")},
-        )
-        field = "step"
-        _expect(values["step"] <= plan.steps)
-    except StateError:
-        raise
-    except (ArithmeticError, AttributeError, KeyError, TypeError, ValueError):
-        problem = f"is not valid: {state[field]!r:.80}" if field in state else "is missing"
-        raise StateError(
-            f"The state is damaged: its {field!r} {problem}. Restore an earlier checkpoint, or call seek(step)."
-        ) from None
-    return Run(plan, {name: fingerprint for name, (_, fingerprint) in sources.items()}, False), values["step"]
-
-
-def _expect(condition: bool, value: Any = None) -> Any:
-    if not condition:
-        raise ValueError
-    return value
-
-
-def _whole(value: object, minimum: int = 0) -> int:
-    return integer("value", value, minimum, 2**63)
-
-
-def _schedule(pairs: Any, read: Callable[[Any], Any]) -> Stages[Any]:
-    starts = [_whole(start) for start, _ in pairs]
-    _expect(starts[:1] == [0] and starts == sorted(set(starts)))
-    return Stages({start: read(value) for start, (_, value) in zip(starts, pairs, strict=True)})
-
-
-def _shares(texts: Any) -> dict[str, Fraction]:
-    shares = {name: Fraction(*map(int, text.split("/"))) for name, text in texts.items()}
-    return _expect(sum(shares.values()) == 1 and min(shares.values()) > 0, shares)
-
-
-def _source(source: Any) -> tuple[int, Fingerprint]:
-    fingerprint = dict(source["fingerprint"].items())
-    _expect(all(value is None or isinstance(value, str | int) for value in fingerprint.values()))
-    return _whole(source["rows"], 1), fingerprint
-
-
-_READERS: dict[str, Callable[[Any], Any]] = {
-    "step": _whole,
-    "seed": seed_value,
-    "order": lambda order: _expect(isinstance(order, str)),
-    "sampler_probe": lambda probe: _expect(probe is None or isinstance(probe, str)),
-    "batch_size": lambda pairs: _schedule(pairs, lambda size: _whole(size, 1)),
-    "weights": lambda pairs: _schedule(pairs, _shares),
-    "first_epoch": _whole,
-    "epochs": lambda epochs: None if epochs is None else _whole(epochs, 1),
-    "drop_last": lambda value: flag("drop_last", value),
-    "sources": lambda sources: {name: _source(source) for name, source in sources.items()},
-}
+    changes = (start for start in (*old, *new) if start < step and old.at(start) != new.at(start))
+    return min(changes, default=None)

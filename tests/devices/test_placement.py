@@ -69,9 +69,9 @@ def test_no_step_waits_for_a_program_to_compile(monkeypatch):
 
 @pytest.mark.slow
 def test_rows_travel_narrow_once_their_program_is_ready(monkeypatch):
-    sent, run = [], programs.Widener.__call__
+    sent, run = [], programs.WideningProgram.launch
     monkeypatch.setattr(
-        programs.Widener, "__call__", lambda self, columns: sent.append(columns) or run(self, columns)
+        programs.WideningProgram, "launch", lambda self, columns: sent.append(columns) or run(self, columns)
     )
     documents = np.split(TOKENS, [40, 700, 800, 1500, 1600, 2500])
     for data in (
@@ -82,7 +82,7 @@ def test_rows_travel_narrow_once_their_program_is_ready(monkeypatch):
         with compiling_at_once():
             batches = list(itertools.islice(loader, 12))
         assert_same(batches, [loader.host_batch(step) for step in range(12)])
-        assert len(sent) > 3 and sum(column.nbytes for column in sent[-1]) < 2.5 * 2 * 3 * 1024
+        assert len(sent) > 3 and sum(column.nbytes for column in sent[-1].values()) < 2.5 * 2 * 3 * 1024
 
 
 @every_layout

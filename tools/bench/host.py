@@ -25,8 +25,8 @@ BLOCKS = 48
 
 def _reader(data: Any) -> Callable[[], Any]:
     """Each call reads the next block."""
-    feed, firsts = iter(jl.DataLoader(data, BATCH_SIZE, shuffle=True))._feed, itertools.count(0, STEPS)
-    return lambda: feed.read(range(first := next(firsts), first + STEPS))
+    reader, firsts = jl.DataLoader(data, BATCH_SIZE, shuffle=True)._reader, itertools.count(0, STEPS)
+    return lambda: reader.read_blocks(range(first := next(firsts), first + STEPS))
 
 
 def _with_ends(path: Path) -> jl.Corpus:

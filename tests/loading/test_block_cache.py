@@ -5,7 +5,7 @@ import pytest
 
 import jaxloader as jl
 from jaxloader.datasets.base import source_of
-from jaxloader.loading.open_blocks import OpenBlocks
+from jaxloader.loading.block_cache import BlockCache
 from jaxloader.sampling.samplers import order_of
 from tests.batches import assert_same, firsts, numbered
 
@@ -51,7 +51,7 @@ def read(blocks, n, ranks):
 @pytest.mark.parametrize("failures", [0, 3])
 def test_threads_fetch_each_block_once_and_a_failure_costs_only_its_own_read(failures):
     source = Watched(101, failures)
-    blocks = OpenBlocks(source, (), order_of(SAMPLER), seed=0)
+    blocks = BlockCache(source, (), order_of(SAMPLER), seed=0)
     with ThreadPoolExecutor(4) as pool:
         reads = [pool.submit(read, blocks, 101, [at, at + 1]) for at in range(0, 202, 2)]
     errors = [type(done.exception()) for done in reads if done.exception()]
@@ -60,7 +60,7 @@ def test_threads_fetch_each_block_once_and_a_failure_costs_only_its_own_read(fai
 
 def test_a_host_fetches_only_the_blocks_of_its_own_rows():
     source = Watched(120)
-    blocks = OpenBlocks(source, (), order_of(SAMPLER), seed=0)
+    blocks = BlockCache(source, (), order_of(SAMPLER), seed=0)
     for step in range(40):
         read(blocks, 120, [3 * step + 1])
     assert sorted(source.asked) == sorted(SAMPLER(120, 3, 0, np.arange(40))[:, 1])

@@ -1,0 +1,349 @@
+"""Reading steps on the host. `next`, `batch`, `host_batch` and `to_grain` all go through `StepReader.read`."""
+
+from __future__ import annotations
+
+import contextlib
+import copy
+import functools
+import sys
+from collections.abc import Iterator, Mapping, Sequence
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import numpy as np
+
+from jaxloader.aliases import Dataset, Tree
+from jaxloader.datasets.base import Source, form_of, source_of
+from jaxloader.datasets.mixture import Mixture, as_mixture
+from jaxloader.datasets.rows import Rows, common_form, conformed, filled, widen
+from jaxloader.datasets.windows import JoinedWindows
+from jaxloader.devices.leaves import as_numpy, map_arrays
+from jaxloader.errors import DataError
+from jaxloader.loading.block_cache import BlockCache
+from jaxloader.loading.collate import default_collate, list_collate, stack_collate
+from jaxloader.loading.columns import choose_columns
+from jaxloader.loading.failures import Failure, add_step_note
+from jaxloader.loading.samples import (
+    Collator,
+    Transform,
+    UserDataset,
+    is_built_in,
+    mask_filler,
+    split_rows,
+    warn_if_fillers_unmarked,
+)
+from jaxloader.loading.state import RunInfo
+from jaxloader.sampling.blocks import BlockOrder
+from jaxloader.sampling.keys import row_generator
+from jaxloader.sampling.plan import FILLER, Draw, Plan
+from jaxloader.sampling.samplers import order_of
+
+if TYPE_CHECKING:
+    import grain
+
+_DRAW_AHEAD_ROWS = 32_768
+"""How many indices are computed at once. A permutation has a large cost for each call, and a small one for each row."""
+
+
+class Block(NamedTuple):
+    """What was read for some consecutive steps."""
+
+    steps: range
+    size: int
+    """The number of rows in each step's global batch."""
+    content: Rows | Tree
+    """The narrow rows of the steps, one step after another. If the reader `collates`, the batch of one step."""
+
+
+class _DrawnSteps(NamedTuple):
+    """The rows that some consecutive steps draw, and the loader's columns that follow from the draw alone."""
+
+    steps: range
+    size: int
+    draw: Draw
+    columns: Rows
+
+
+class StepReader:
+    """Reads any steps of a run into host memory.
+
+    It is thread-safe, knows nothing about devices, and can be pickled if the data, transform and collator can.
+
+    Attributes:
+        plan: Decides which rows each step has.
+        sources: The data by name: a `Source` for each dataset if `built_in`, and otherwise a `UserDataset`.
+        built_in: Whether all datasets are jaxloader's own. Their rows are read as arrays, and a last batch that is
+            not full gets masked filler rows. Other datasets are read as Python samples, and their last batch is short.
+        collates: Whether Python handles each row: for a user's dataset, a transform or a collator. Otherwise the
+            rows stay narrow (see `datasets/rows.py`), and many steps are read at once.
+        custom_collator: Whether the collator does more than stack rows. Then every process must read all rows.
+        stays_on_host: Whether batches are lists of samples that are never sent to a device.
+        remote: Whether reads wait for a network.
+    """
+
+    def __init__(
+        self,
+        data: Dataset | Mixture,
+        plan: Plan,
+        transform: Transform | None,
+        collate: Collator | None,
+        columns: Sequence[str],
+    ) -> None:
+        datasets = as_mixture(data)[0]
+        self.plan, self._transform, self._collate = plan, transform, collate or stack_collate
+        self.built_in = all(map(is_built_in, datasets.values()))
+        self.custom_collator = self._collate not in (stack_collate, default_collate)
+        self.collates = not self.built_in or transform is not None or self.custom_collator
+        self.stays_on_host = collate is list_collate
+        if columns and not self.built_in:
+            raise TypeError(
+                "columns= only works with jaxloader's datasets. For samples of your own, put the values in each "
+                "sample, and take random numbers from the rng that transform= is given."
+            )
+        open_source = source_of if self.built_in else UserDataset
+        self.sources: dict[str, Any] = {name: open_source(dataset) for name, dataset in datasets.items()}
+        self.columns = choose_columns(columns, self.sources)
+        self._pad_id = getattr(data, "pad_id", 0)
+        can_join = self.built_in and len(datasets) > 1 and not self.columns.data_names
+        self._joined_windows = JoinedWindows.of(tuple(self.sources.values())) if can_join else None
+        self._held_rows: Mapping[int, np.ndarray] = {}
+        self._block_caches: list[BlockCache] = []
+        self._drawn: _DrawnSteps | None = None
+
+    def __getstate__(self) -> dict[str, object]:
+        return vars(self) | {"_drawn": None}
+
+    def for_rows(self, held_rows: Mapping[int, np.ndarray]) -> StepReader:
+        """Returns a reader that reads only `held_rows[size]`, in increasing order, of each batch of `size` rows."""
+        reader = copy.copy(self)
+        reader._held_rows = held_rows
+        return reader
+
+    def for_iterator(self) -> StepReader:
+        """Returns a reader for steps that are read in order. It keeps the open blocks of `block_shuffle` in memory."""
+        reader = copy.copy(self)
+        reader._block_caches = self._new_block_caches()
+        return reader
+
+    @functools.cached_property
+    def remote(self) -> bool:
+        drawn = {name for shares in self.plan.shares.values() for name in shares}
+        return self.built_in and any(self.sources[name].remote for name in drawn)
+
+    @functools.cached_property
+    def schema(self) -> Rows:
+        """Zero rows with the names, widths and dtypes of a block's narrow rows. Only for `built_in` data."""
+        rows, nothing = self._source_schema, np.empty(0, np.int64)
+        from_draw = self.columns.from_draw(self.plan, Draw(nothing, nothing, nothing))
+        return rows | from_draw | self.columns.from_rows(rows)
+
+    @functools.cached_property
+    def run_info(self) -> RunInfo:
+        """What a saved state records about this run. It is computed on first use, because fingerprints read data."""
+        fingerprints = {name: source.fingerprint() for name, source in self.sources.items()}
+        return RunInfo(self.plan, fingerprints, self._transform is not None or "key" in self.columns.own)
+
+    def batch_size(self, step: int) -> int:
+        """The number of rows in the global batch of `step`, including filler rows."""
+        return self.plan.rows_in(step, self.built_in)
+
+    def held_rows(self, size: int) -> np.ndarray:
+        """The rows that are read of a batch of `size`."""
+        return self._held_rows[size] if size in self._held_rows else np.arange(size)
+
+    def read(self, steps: range) -> Block:
+        """Reads `steps`, which must end by `plan.alike_until(steps.start)`. If the reader `collates`, one step."""
+        drawn = self._draw(steps)
+        if not self.collates:
+            return Block(steps, drawn.size, self._read_rows(drawn))
+        samples = split_rows(self._read_rows(drawn)) if self.built_in else self._read_samples(drawn)
+        return Block(steps, drawn.size, self._collated(samples, drawn))
+
+    def host_batch(self, step: int) -> Tree:
+        """The batch of `step` as NumPy arrays."""
+        content = self.read(range(step, step + 1)).content
+        return content if self.collates else widen(content)
+
+    def read_blocks(self, steps: range) -> list[Block | Failure]:
+        """Reads any `steps` in as few blocks as possible. A step that cannot be read gets a `Failure`."""
+        results, start = [], steps.start
+        while start < steps.stop:
+            stop = start + 1 if self.collates else min(steps.stop, self.plan.alike_until(start))
+            results += self._try_block(range(start, stop))
+            start = stop
+        return results
+
+    def blocks(self, length: int) -> grain.MapDataset[list[Block | Failure]]:
+        """The Grain pipeline that an iterator reads: element `s` is `read_blocks` of `length` steps from `s`."""
+        return self._step_numbers().map(lambda step: self.read_blocks(range(step, step + length)))
+
+    def to_grain(self) -> grain.MapDataset[Tree]:
+        """A Grain dataset whose element `s` is `host_batch(s)`."""
+        return self._step_numbers().map(self._grain_element)
+
+    def _step_numbers(self) -> grain.MapDataset[int]:
+        import grain  # It takes seconds to import, and worker processes do not need it.
+
+        return grain.MapDataset.range(sys.maxsize if self.plan.rows is None else self.plan.steps)
+
+    def _grain_element(self, step: int) -> Tree:
+        if (batch := self.host_batch(step)) is None:
+            raise add_step_note(TypeError("The collator returned None, which Grain would drop."), step)
+        return batch
+
+    def _try_block(self, steps: range) -> list[Block | Failure]:
+        try:
+            block = self.read(steps)
+            if self.custom_collator and not self.stays_on_host:
+                # The collator may write its next batch into the same buffers.
+                block = block._replace(
+                    content=map_arrays(lambda leaf: np.array(as_numpy(leaf)), block.content)
+                )
+            return [block]
+        except Exception as error:
+            # Remote storage has already retried, so asking again for each step would only take longer to fail.
+            if len(steps) == 1 or (self.remote and isinstance(error, OSError)):
+                return [Failure(step, error) for step in steps]
+        return [result for step in steps for result in self._try_block(range(step, step + 1))]
+
+    # Which rows the steps draw.
+
+    def _draw(self, steps: range) -> _DrawnSteps:
+        step = self.plan.within(steps.start)
+        drawn = self._drawn  # Read it once, because other threads replace it.
+        if drawn is None or step < drawn.steps.start or steps.stop > drawn.steps.stop:
+            drawn = self._drawn = self._draw_ahead(steps, drawn)
+        each = len(drawn.draw.row) // len(drawn.steps)
+        slots = slice((step - drawn.steps.start) * each, (steps.stop - drawn.steps.start) * each)
+        columns = {name: column[slots].copy() for name, column in drawn.columns.items()}
+        return _DrawnSteps(steps, drawn.size, _select(drawn.draw, slots), columns)
+
+    def _draw_ahead(self, steps: range, previous: _DrawnSteps | None) -> _DrawnSteps:
+        """Draws `steps`, and also the steps after them if the reader is moving forward."""
+        plan, step = self.plan, steps.start
+        size = self.batch_size(step)
+        rows = self.held_rows(size)
+        ahead = _DRAW_AHEAD_ROWS // len(rows)
+        moving_forward = previous is not None and previous.steps.start <= step <= previous.steps.stop + ahead
+        if moving_forward and plan.order != "custom":  # A user's sampler may fail at any step.
+            steps = range(step, max(steps.stop, min(step + ahead, plan.alike_until(step))))
+        try:
+            draw = Draw(*(array.ravel() for array in plan.draw(steps, rows)))
+        except Exception as error:
+            raise add_step_note(error, step)  # noqa: B904
+        return _DrawnSteps(steps, size, draw, self.columns.from_draw(plan, draw))
+
+    # Built-in datasets, which are read as arrays.
+
+    def _read_rows(self, drawn: _DrawnSteps) -> Rows:
+        draw = drawn.draw
+        real = draw if draw.source[-1] != FILLER else _select(draw, draw.source != FILLER)
+        try:
+            rows = self._gather(real, self._block_caches)
+        except Exception as error:
+            if isinstance(error, DataError) and len(drawn.steps) == 1:
+                real = self._first_bad_row(real)
+            raise add_step_note(error, drawn.steps.start, self.plan.names, real)  # noqa: B904
+        if real is not draw:
+            rows = filled(rows, len(draw.row), self._pad_id)
+        return rows | drawn.columns | self.columns.from_rows(rows)
+
+    def _gather(self, draw: Draw, caches: Sequence[BlockCache]) -> Rows:
+        """Reads each source once, through its cache if there are any, and interleaves the rows."""
+        sources: list[Source] = list(self.sources.values())
+
+        def read(number: int, slots: slice | np.ndarray) -> Rows:
+            if caches:
+                return caches[number].rows(draw.row[slots], draw.rank[slots])
+            return sources[number].rows(draw.row[slots], self.columns.data_names)
+
+        if len(sources) == 1:
+            return read(0, slice(None))
+        if not caches and self._joined_windows is not None:
+            with contextlib.suppress(DataError):  # The source's own error, below, locates the fault better.
+                return self._joined_windows.rows(draw.source, draw.row)
+        schema, count = self._source_schema, len(draw.row)
+        mixed = {name: np.empty((count, *like.shape[1:]), like.dtype) for name, like in schema.items()}
+        for number, slots in _slots_by_source(draw):
+            for name, column in conformed(read(number, slots), schema).items():
+                mixed[name][slots] = column
+        return mixed
+
+    def _first_bad_row(self, draw: Draw) -> Draw:
+        """Bisects a draw that cannot be read, to find the row that the error message should name."""
+        while len(draw.row) > 1:
+            middle = len(draw.row) // 2
+            for half in (_select(draw, slice(middle)), _select(draw, slice(middle, None))):
+                try:
+                    self._gather(half, ())
+                except Exception:
+                    draw = half
+                    break
+            else:
+                break
+        return draw
+
+    @functools.cached_property
+    def _source_schema(self) -> Rows:
+        """Zero rows with the names, widths and dtypes that can hold the rows of every source."""
+        schema = common_form([form_of(source, self.columns.data_names) for source in self.sources.values()])
+        return schema | self.columns.from_data(schema)
+
+    def _new_block_caches(self) -> list[BlockCache]:
+        order = order_of(self.plan.sampler)
+        if not (self.built_in and isinstance(order, BlockOrder)):
+            return []
+        pairs = zip(self.sources.values(), self.plan.seeds, strict=True)
+        return [BlockCache(source, self.columns.data_names, order, seed) for source, seed in pairs]
+
+    # Python samples.
+
+    def _read_samples(self, drawn: _DrawnSteps) -> list[Tree]:
+        draw, datasets = drawn.draw, list(self.sources.values())
+
+        def read(number: int, part: Draw) -> list[Tree]:
+            def add_note(error: Exception, failed: slice) -> Exception:
+                return add_step_note(error, drawn.steps.start, self.plan.names, _select(part, failed))
+
+            return datasets[number].read(part.row.tolist(), add_note)
+
+        if len(datasets) == 1:
+            return read(0, draw)
+        samples = {}
+        for number, slots in _slots_by_source(draw):
+            samples.update(zip(slots.tolist(), read(number, _select(draw, slots)), strict=True))
+        return [samples[slot] for slot in range(len(samples))]
+
+    def _collated(self, samples: list[Tree], drawn: _DrawnSteps) -> Tree:
+        step, draw = drawn.steps.start, drawn.draw
+        if self._transform is not None:
+            samples = self._transformed(self._transform, samples, drawn)
+        try:
+            batch = self._collate(samples)
+        except Exception as error:
+            raise add_step_note(error, step, self.plan.names, draw)  # noqa: B904
+        if draw.source[-1] == FILLER:
+            warn_if_fillers_unmarked(batch, draw.source == FILLER, step)
+        return batch
+
+    def _transformed(self, transform: Transform, samples: list[Tree], drawn: _DrawnSteps) -> list[Tree]:
+        plan, draw = self.plan, drawn.draw
+        results: list[Tree] = []
+        try:
+            for sample, source, rank in zip(samples, draw.source.tolist(), draw.rank.tolist(), strict=True):
+                row = transform(sample, row_generator(plan.seeds[source], rank))
+                if row is None:
+                    raise TypeError("The transform returned None. It must return the row, changed or not.")
+                results.append(mask_filler(row) if source == FILLER else row)
+        except Exception as error:
+            raise add_step_note(error, drawn.steps.start, plan.names, _select(draw, [len(results)]))  # noqa: B904
+        return results
+
+
+def _select(draw: Draw, slots: slice | np.ndarray | list[int]) -> Draw:
+    return Draw(draw.source[slots], draw.row[slots], draw.rank[slots])
+
+
+def _slots_by_source(draw: Draw) -> Iterator[tuple[int, np.ndarray]]:
+    """Yields the number of each source that `draw` uses, and the positions of its rows in `draw`."""
+    for number in np.flatnonzero(np.bincount(draw.source)).tolist():
+        yield number, np.flatnonzero(draw.source == number)

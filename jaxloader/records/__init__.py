@@ -1,7 +1,7 @@
 """Files of records, in whatever way they were saved: bytes, then text, then dicts, then fields."""
 
 # ruff: noqa: F401
-from jaxloader.records.batches import LazyRecordBatch, RecordBatch
+from jaxloader.records.batches import LazyRecordBatch, RecordBatch, flatten_batches
 from jaxloader.records.compression import FileContent, read_content
 from jaxloader.records.decoding import find_surrogate, read_text, stream_text
 from jaxloader.records.fields import Raw, describe, field, fold, text_field
@@ -12,6 +12,7 @@ from jaxloader.records.locations import (
     LocatedRecord,
     RecordList,
     RecordLocation,
+    known_locations,
     quoted,
     with_locations,
 )

@@ -1,53 +1,53 @@
-"""Many records at a time: every reader gives runs, and a run gives a table."""
+"""Batches of records. Every reader yields lazy batches, and reading one gives a `RecordBatch`."""
 
 import itertools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple, Protocol
 
 from jaxloader.errors import DataError
 from jaxloader.records.fields import text_field
-from jaxloader.records.locations import JsonObject, RecordLocation
+from jaxloader.records.locations import ErrorHandler, JsonObject, LocatedRecord, RecordLocation
 
 Row = tuple[JsonObject | DataError, int | None, int | None]
-"""A record or its error, with the `line` and `entry` of its `RecordLocation`."""
+"""A record or its error, with the `line` and the `entry` of its `RecordLocation`."""
 
 
 class LazyRecordBatch(Protocol):
-    """Some records of a file. It pickles and stands alone, so that any process can parse it."""
+    """Consecutive records of a file, which may not be parsed yet. It pickles, so any process can read it."""
 
     def read(self) -> "RecordBatch": ...
 
 
 class RecordBatch(NamedTuple):
-    """Neighbouring records of a file."""
+    """Consecutive parsed records of a file."""
 
     file: str
     records: Sequence[Any]
-    """Dicts. In the place of a bad record that reading can go on after, its `DataError`."""
+    """The records, as dicts. A bad record that can be skipped is replaced by its `DataError`."""
     lines: Sequence[int] | None
     entries: Sequence[int] | None
-    """The records' numbers in the file, where no line tells them apart."""
+    """The records' indices in the file, where line numbers cannot identify them."""
 
     def read(self) -> "RecordBatch":
         return self
 
     def place(self, index: int) -> RecordLocation:
+        """Returns the location of one record."""
         line, entry = (numbers[index] if numbers else None for numbers in (self.lines, self.entries))
         return RecordLocation(self.file, line, index, entry)
 
     def places(self, first: int) -> Iterator[RecordLocation]:
-        """The places of the records, where `first` came before this table."""
+        """Returns the locations of all records, numbered from `first`."""
         lines, entries = (numbers or itertools.repeat(None) for numbers in (self.lines, self.entries))
         numbers = range(first, first + len(self.records))
-        values = zip(itertools.repeat(self.file), lines, numbers, entries)
-        return map(
-            tuple.__new__, itertools.repeat(RecordLocation), values
-        )  # Three times as quick as calling Place.
+        values = zip(itertools.repeat(self.file), lines, numbers, entries, itertools.repeat(None))
+        # This is three times as fast as calling RecordLocation.
+        return map(tuple.__new__, itertools.repeat(RecordLocation), values)
 
     def texts(self, name: str) -> list[str | DataError]:
-        """What `text_field` gives for each record, or else the error of the record or its field."""
+        """Returns the field `name` of each record as text, or the error of that record or field."""
         texts = [record.get(name) if type(record) is dict else record for record in self.records]
-        if set(map(type, texts)) == {str}:  # The readers have checked the strings.
+        if set(map(type, texts)) == {str}:  # The readers have already validated the strings.
             return texts  # type: ignore[return-value]
         return [
             text if isinstance(text, str | DataError) else self._text(index, name)
@@ -67,26 +67,50 @@ def batch_of(file: str, rows: list[Row]) -> RecordBatch:
     return RecordBatch(file, records, None if None in lines else lines, None if None in entries else entries)
 
 
-def tables(
-    file: str, blocks: Iterator[bytes], size: int, read: Callable[[Iterator[bytes]], Iterator[Row]]
+def parsed_batches(
+    file: str, blocks: Iterator[bytes], size: int, parse: Callable[[Iterator[bytes]], Iterator[Row]]
 ) -> Iterator[RecordBatch]:
-    """The rows that `read` makes of `blocks`, for a format that must be parsed from its beginning."""
-    taken = 0
+    """Parses a format that must be read from its start, and groups its rows by about `size` bytes."""
+    consumed = 0
     rows: list[Row] = []
 
-    def measured() -> Iterator[bytes]:
-        nonlocal taken
+    def counted_blocks() -> Iterator[bytes]:
+        nonlocal consumed
         for block in blocks:
-            taken += len(block)
+            consumed += len(block)
             yield block
 
-    for row in read(measured()):
-        if rows and (taken >= size or (row[2] is None) != (rows[0][2] is None)):
+    for row in parse(counted_blocks()):
+        record, _, entry = row
+        # Either all rows of a batch have an `entry`, or none has.
+        if rows and (consumed >= size or (entry is None) != (rows[0][2] is None)):
             yield batch_of(file, rows)
-            rows, taken = [], 0
+            rows, consumed = [], 0
         rows.append(row)
-        if type(row[0]) is DataError:  # It may stop the caller, and the way to the next record may be long.
+        # Report an error at once: the caller may stop there, and the next record may be far away.
+        if type(record) is DataError:
             yield batch_of(file, rows)
             rows = []
     if rows:
         yield batch_of(file, rows)
+
+
+def flatten_batches(
+    batches: Iterable[LazyRecordBatch], on_bad: ErrorHandler | None
+) -> Iterator[LocatedRecord]:
+    """Yields each record with its location.
+
+    A bad record raises its error. If `on_bad` is given, the error is passed to it instead, and the record
+    still counts in the numbering.
+    """
+    count = 0
+    for lazy_batch in batches:
+        batch = lazy_batch.read()
+        for pair in zip(batch.records, batch.places(count), strict=True):
+            if type(pair[0]) is dict:
+                yield pair
+            elif on_bad:
+                on_bad(pair[0])
+            else:
+                raise pair[0]
+        count += len(batch.records)

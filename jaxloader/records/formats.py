@@ -7,13 +7,13 @@ from collections.abc import Iterable, Iterator
 
 from jaxloader.errors import DataError
 from jaxloader.records import limits, parquet_reader
-from jaxloader.records.batches import LazyRecordBatch, tables
+from jaxloader.records.batches import LazyRecordBatch, parsed_batches
 from jaxloader.records.compression import BLOCK_BYTES, FileContent
 from jaxloader.records.csv_reader import find_dialect, read_csv
 from jaxloader.records.decoding import text_file, utf8_blocks
 from jaxloader.records.json_scanner import GAP
 from jaxloader.records.jsonl_reader import json_batches
-from jaxloader.records.locations import ErrorHandler, LocatedRecord, quoted
+from jaxloader.records.locations import quoted
 from jaxloader.terminal import warn
 
 _LINES_SUFFIXES = (".jsonl", ".ndjson", ".jsonlines")
@@ -23,21 +23,6 @@ RECORD_SUFFIXES = (".json", *_LINES_SUFFIXES, *_TABLE_SUFFIXES, ".parquet", ".pq
 _SUFFIX = re.compile(r"(\.\w+?)(?:\.(?:gz|gzip|zst|zstd|bz2|xz))*$")
 _JSON_START = re.compile(r'\{\s*+["}]|\[\s*+(?:[\[{\]]|//|\Z)')
 _JSON_LINE = re.compile(r'[ \t]*\{[ \t]*"')
-
-
-def flatten_batches(runs: Iterable[LazyRecordBatch], on_bad: ErrorHandler | None) -> Iterator[LocatedRecord]:
-    """With `on_bad`, a bad record's error goes there and reading goes on. It keeps its number."""
-    count = 0
-    for run in runs:
-        table = run.read()
-        for iter_records in zip(table.records, table.places(count), strict=True):
-            if type(iter_records[0]) is dict:
-                yield iter_records
-            elif on_bad:
-                on_bad(iter_records[0])
-            else:
-                raise iter_records[0]
-        count += len(table.records)
 
 
 def read_batches(
@@ -87,7 +72,7 @@ def read_batches(
     if re.match(r"<(!doctype|html|\?xml)", sample[start : start + 10], re.I):
         raise DataError(f"{name} is a web page or XML, not records. Download the raw file, not its page.")
     if dialect := find_dialect(lines, named_table):
-        return tables(name, blocks, size, functools.partial(read_csv, name=name, dialect=dialect))
+        return parsed_batches(name, blocks, size, functools.partial(read_csv, name=name, dialect=dialect))
     if named_json:
         return json
     raise DataError(

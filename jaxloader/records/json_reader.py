@@ -22,16 +22,16 @@ _LIST_OF_OBJECTS = re.compile(r"\[\s*(?=\{)")
 
 
 def read_json(
-    blocks: Iterator[bytes], name: str, line: int | None = None, named_lines: bool = False
+    blocks: Iterator[bytes], name: str, line: int | None = None, named_jsonl: bool = False
 ) -> Iterator[Row]:
     """The records of a whole file, or of a part that begins on `line`, between two objects at the top level.
 
-    `named_lines` says that the file's name is that of JSON Lines.
+    `named_jsonl` says that the file's name is that of JSON Lines.
     """
     cursor, count = JsonScanner(text_file(blocks, None), line or 1), 0
     try:
         if not line and cursor.peek() == "{":
-            yield from _held_by_first_object(cursor, name, named_lines)
+            yield from _held_by_first_object(cursor, name, named_jsonl)
         while not line and cursor.peek() == "[" and not _LINE_IN_BRACKETS.match(cursor.text, cursor.at):
             count = yield from _array(cursor, name, count)
         yield from _objects(cursor, name)
@@ -121,7 +121,7 @@ def _array(cursor: JsonScanner, name: str, count: int = 0) -> Generator[Row, Non
     return count
 
 
-def _held_by_first_object(cursor: JsonScanner, name: str, named_lines: bool) -> Iterator[Row]:
+def _held_by_first_object(cursor: JsonScanner, name: str, named_jsonl: bool) -> Iterator[Row]:
     """The records inside the first object, if it holds them all. Otherwise none, and the cursor stays."""
     try:
         whole, end = cursor.look(_LOOKAHEAD)
@@ -136,7 +136,7 @@ def _held_by_first_object(cursor: JsonScanner, name: str, named_lines: bool) -> 
             return _wrapped(cursor, name, key) if key and isinstance(error, ValueTooLargeError) else iter(())
     if not GAP.fullmatch(cursor.text, end):
         return iter(())
-    is_a_line = named_lines and cursor.text.find("\n", cursor.at, end) < 0
+    is_a_line = named_jsonl and cursor.text.find("\n", cursor.at, end) < 0
     if (key := wrapper_key(whole)) and (not is_a_line or fold(key) in WRAPPER_KEYS):
         return _wrapped(cursor, name, key)
     rows = frame_rows(whole)

@@ -14,7 +14,7 @@ from jaxloader.records.locations import JsonObject, quoted
 # separator, comments, and the fence round JSON that was copied from a chat.
 GAP = re.compile(r"(?:[ \t\n\r\ufeff\xa0\x1a\x1e]++|(?://|#|```)[^\n\r]*+)*+")
 _MARGIN = 10_000  # This much text is kept ahead of a value, for patterns to look at.
-SCALARS = frozenset({int, float, bool, type(None), Spelled})
+SCALAR_TYPES = frozenset({int, float, bool, type(None), Spelled})
 _CAUSES = {
     "Invalid control character": "a string is not closed, or holds a raw line break or tab",
     "Expecting property name": "a key in double quotes must follow each comma or opening brace",
@@ -65,7 +65,7 @@ def fault(value: Any, path: tuple[str | int, ...] = ()) -> str | None:
         return limits.TOO_DEEP
     if type(value) is _Repeating:
         return f"{_field(*path, value.key)} is given twice, with different values. Remove one"
-    if type(value) is list and SCALARS.issuperset(map(type, value)):
+    if type(value) is list and SCALAR_TYPES.issuperset(map(type, value)):
         return None
     if type(value) is dict and (broken := find_surrogate("".join(value))):
         return f"{_field(*path, next(filter(find_surrogate, value)))} {describe_surrogate(broken[0])}"
@@ -73,7 +73,7 @@ def fault(value: Any, path: tuple[str | int, ...] = ()) -> str | None:
         if type(item) is str:
             if not item.isascii() and (broken := find_surrogate(item)):
                 return f"{_field(*path, key)} {describe_surrogate(broken[0])}"
-        elif type(item) not in SCALARS and (problem := fault(item, (*path, key))):
+        elif type(item) not in SCALAR_TYPES and (problem := fault(item, (*path, key))):
             return problem
     return None
 

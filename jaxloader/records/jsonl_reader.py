@@ -1,4 +1,4 @@
-"""JSON Lines cut into runs of bytes, which are parsed quickly and apart from each other."""
+"""The fast reader of JSON Lines. It cuts a file into batches of bytes that can be parsed independently."""
 
 import functools
 import io
@@ -10,34 +10,40 @@ from typing import Any, NamedTuple
 import jiter
 
 from jaxloader.records import limits
-from jaxloader.records.batches import LazyRecordBatch, RecordBatch, batch_of, tables
+from jaxloader.records.batches import LazyRecordBatch, RecordBatch, batch_of, parsed_batches
 from jaxloader.records.decoding import count_newlines
 from jaxloader.records.fields import matching
 from jaxloader.records.json_reader import read_json
-from jaxloader.records.json_scanner import SCALARS, spelled_float
+from jaxloader.records.json_scanner import SCALAR_TYPES, spelled_float
 from jaxloader.records.locations import JsonObject
 
-# In valid JSON this stands only between two values at the top level, however they are laid out.
-_BORDER = re.compile(rb"\}\r?\n(?=\{)")
-_FIRST_RECORD = 1 << 20  # A file with no border this early is taken for one long value.
-_MAX_KEYS = 1000  # Each is looked for in every record.
-_FINISHED = SCALARS | {str}
+RECORD_BOUNDARY = re.compile(rb"\}\r?\n(?=\{)")
+"""In valid JSON, this occurs only between two top-level objects, even if they are pretty-printed."""
+FIRST_BOUNDARY_WITHIN = 1 << 20
+"""A file that has no boundary within this many bytes is parsed as one long JSON value."""
+
+_MAX_KEYS = 1000  # Every distinct key is looked up in every record.
+_PLAIN_TYPES = SCALAR_TYPES | {str}
 
 
-class _Lines(NamedTuple):
+class JsonLinesBatch(NamedTuple):
+    """Bytes of a file that start on `line`, and that start and end at record boundaries."""
+
     file: str
     data: bytes
     line: int
     fields: tuple[str, ...]
+    """The fields that will be used. If it is empty, all are."""
 
     def read(self) -> RecordBatch:
         try:
-            records = self._one_a_line()
-        except ValueError:  # The general reader takes more, and says what is wrong with the rest.
+            records = self._parse_lines()
+        except ValueError:  # The general reader accepts more layouts, and explains the errors.
             return batch_of(self.file, list(read_json(iter([self.data]), self.file, self.line)))
         return RecordBatch(self.file, records, range(self.line, self.line + len(records)), None)
 
-    def _one_a_line(self) -> list[JsonObject]:
+    def _parse_lines(self) -> list[JsonObject]:
+        """Parses one object from each line, and raises `ValueError` for anything else."""
         records = [
             jiter.from_json(line, cache_mode="keys", catch_duplicate_keys=True, float_mode="lossless-float")
             for line in (self.data.splitlines() if b"\r" in self.data else io.BytesIO(self.data))
@@ -45,44 +51,59 @@ class _Lines(NamedTuple):
         if set(map(type, records)) != {dict} or len(keys := tuple(set().union(*records))) > _MAX_KEYS:
             raise ValueError
         for key in matching(keys, self.fields) if self.fields else keys:
-            if not _FINISHED.issuperset(map(type, map(dict.get, records, itertools.repeat(key)))):
+            if not _PLAIN_TYPES.issuperset(map(type, map(dict.get, records, itertools.repeat(key)))):
                 for record in records:
-                    if type(record.get(key)) not in _FINISHED:
-                        record[key] = _finished(record[key], 2)
+                    if type(record.get(key)) not in _PLAIN_TYPES:
+                        record[key] = _convert_floats(record[key], depth=2)
         return records
 
 
-def _finished(value: Any, depth: int) -> object:
-    """`value` with our floats in place of the parser's."""
+def _convert_floats(value: Any, depth: int) -> object:
+    """Replaces jiter's floats in `value` with Python floats that remember their spelling."""
     if type(value) is jiter.LosslessFloat:
         return spelled_float(bytes(value).decode())
     if depth > limits.MAX_DEPTH:
         raise ValueError
-    if not _FINISHED.issuperset(map(type, value.values() if type(value) is dict else value)):
+    if not _PLAIN_TYPES.issuperset(map(type, value.values() if type(value) is dict else value)):
         for key, item in value.items() if type(value) is dict else enumerate(value):
-            if type(item) not in _FINISHED:
-                value[key] = _finished(item, depth + 1)
+            if type(item) not in _PLAIN_TYPES:
+                value[key] = _convert_floats(item, depth + 1)
     return value
 
 
 def json_batches(
-    blocks: Iterator[bytes], name: str, fields: tuple[str, ...], size: int, named_lines: bool
+    blocks: Iterator[bytes],
+    name: str,
+    fields: tuple[str, ...],
+    size: int,
+    named_jsonl: bool = True,
+    first_line: int | None = None,
 ) -> Iterator[LazyRecordBatch]:
-    """Cuts a file between its objects. What cannot be cut, such as one long list, is parsed here."""
-    held, line = bytearray(), 1
+    """Cuts JSON into batches at record boundaries. What has none, such as one long list, is parsed here.
+
+    Args:
+        blocks: The content, in UTF-8.
+        name: The file's name, for messages.
+        fields: The fields that will be used. If it is empty, all are.
+        size: The approximate number of bytes in a batch.
+        named_jsonl: Whether the file has a suffix of JSON Lines.
+        first_line: If given, `blocks` are a part of a JSON Lines file, which starts at a record on this line.
+    """
+    buffer, line, is_jsonl = bytearray(), first_line or 1, first_line is not None
     for block in blocks:
-        searched = len(held) - 3
-        held += block
-        if len(held) > (limits.MAX_CHARACTERS if line > 1 else size + _FIRST_RECORD) or held[:1] != b"{":
+        searched = len(buffer) - 3  # A boundary may span two blocks.
+        buffer += block
+        limit = limits.MAX_CHARACTERS if is_jsonl else size + FIRST_BOUNDARY_WITHIN
+        if len(buffer) > limit or buffer[:1] != b"{":
             break
-        while border := _BORDER.search(held, max(size, searched)):
-            data, searched = bytes(memoryview(held)[: border.end()]), 0
-            del held[: len(data)]
-            yield _Lines(name, data, line, fields)
+        while boundary := RECORD_BOUNDARY.search(buffer, max(size, searched)):
+            data, searched, is_jsonl = bytes(memoryview(buffer)[: boundary.end()]), 0, True
+            del buffer[: len(data)]
+            yield JsonLinesBatch(name, data, line, fields)
             line += len(data.splitlines()) if b"\r" in data else count_newlines(data)
     else:
-        if line > 1 or _BORDER.search(held):
-            yield _Lines(name, bytes(held), line, fields)
+        if buffer and (is_jsonl or RECORD_BOUNDARY.search(buffer)):
+            yield JsonLinesBatch(name, bytes(buffer), line, fields)
             return
-    read = functools.partial(read_json, name=name, line=line if line > 1 else None, named_lines=named_lines)
-    yield from tables(name, itertools.chain([bytes(held)], blocks), size, read)
+    parse = functools.partial(read_json, name=name, line=line if is_jsonl else None, named_jsonl=named_jsonl)
+    yield from parsed_batches(name, itertools.chain([bytes(buffer)], blocks), size, parse)

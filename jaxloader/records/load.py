@@ -1,4 +1,4 @@
-"""Records from whatever a user gives: files, a table in memory, or any iterable."""
+"""Reads the records that a user gives: paths, a table in memory, or any iterable."""
 
 import itertools
 import os
@@ -8,10 +8,10 @@ from typing import Any
 
 from jaxloader.errors import DataError
 from jaxloader.records import limits
-from jaxloader.records.batches import LazyRecordBatch
+from jaxloader.records.batches import LazyRecordBatch, flatten_batches
 from jaxloader.records.compression import FileContent, read_content
-from jaxloader.records.formats import RECORD_SUFFIXES, flatten_batches, read_batches, suffix_of
-from jaxloader.records.locations import ErrorHandler, LocatedRecord, RecordList, RecordLocation, locations_of
+from jaxloader.records.formats import RECORD_SUFFIXES, read_batches, suffix_of
+from jaxloader.records.locations import ErrorHandler, LocatedRecord, RecordList, locations_of
 from jaxloader.records.nested_values import table_records
 from jaxloader.storage.discovery import (
     StorageOptions,
@@ -23,27 +23,41 @@ from jaxloader.storage.discovery import (
 from jaxloader.storage.locations import Location
 from jaxloader.terminal import warn
 
+_PATH = re.compile(r"\S*[/*]\S*")
+_METADATA_FILES = ("dataset_info.json", "dataset_infos.json", "dataset_dict.json", "state.json")
+"""Hugging Face's `datasets` writes these next to its records."""
+
 
 def load_records(path: str | os.PathLike[str] | list[str | os.PathLike[str]]) -> list[dict[str, Any]]:
-    r"""The records of JSON, JSON Lines, CSV, TSV or Parquet files, plain or compressed, as dicts.
+    r"""Reads JSON, JSON Lines, CSV, TSV or Parquet files into a list of dicts.
 
-    `path` is a file, a folder, a glob or a URL, or a list of those. Format, compression and encoding are found
-    from the content. A bad record raises `DataError` with its file, line and field. The list remembers each
-    record's line, so that a dataset's errors can name it too.
+    Use it to inspect, filter or change records before you build a dataset from them. The format, the
+    compression and the text encoding are detected from the content.
 
-    >>> import pathlib, tempfile
-    >>> with tempfile.TemporaryDirectory() as folder:
-    ...     path = pathlib.Path(folder, "sums.csv")
-    ...     _ = path.write_text("prompt;completion\n1 + 1;2\n")
-    ...     load_records(path)
-    [{'prompt': '1 + 1', 'completion': '2'}]
+    Args:
+        path: A file, a folder, a glob or a URL, or a list of those.
+
+    Returns:
+        The records, in order. The list remembers the file and line of each record, so that a dataset's errors
+        can name them.
+
+    Raises:
+        DataError: If a record cannot be read. The message names its file, line and field.
+
+    Example:
+        >>> import pathlib, tempfile
+        >>> with tempfile.TemporaryDirectory() as folder:
+        ...     path = pathlib.Path(folder, "sums.csv")
+        ...     _ = path.write_text("prompt;completion\n1 + 1;2\n")
+        ...     load_records(path)
+        [{'prompt': '1 + 1', 'completion': '2'}]
     """
     origins = list(iter_file_records(path))
     return RecordList((record for record, _ in origins), origins)
 
 
 def iter_file_records(path: object) -> Iterator[LocatedRecord]:
-    """As `iter_records`, but for paths alone."""
+    """Like `iter_records`, but accepts only paths."""
     if (files := record_files(path)) is None:
         raise TypeError(
             f"path must be the path of one file, a folder, a glob or a URL, or a list of those, not {path!r:.60}"
@@ -52,14 +66,14 @@ def iter_file_records(path: object) -> Iterator[LocatedRecord]:
 
 
 def iter_records(records: Any, on_bad: ErrorHandler | None = None) -> Iterator[LocatedRecord]:
-    """Each record of files or an iterable, with its place.
+    """Yields each record of files, a table or an iterable, with its location.
 
-    With `on_bad`, the error of a record that cannot be parsed goes there, and reading goes on.
+    If `on_bad` is given, it receives the error of each record that cannot be parsed, and reading continues.
     """
     if isinstance(records, RecordList):
         return locations_of(records)
     if files := record_files(records):
-        return flatten_batches(file_batches(files), on_bad)
+        return flatten_batches(_file_batches(files), on_bad)
     if isinstance(records, Mapping):
         raise TypeError(
             f"records must be a path or an iterable of records, not a mapping with the keys "
@@ -71,18 +85,13 @@ def iter_records(records: Any, on_bad: ErrorHandler | None = None) -> Iterator[L
         raise TypeError(f"records must be a path or an iterable of records, not {records!r:.60}")
     elif not isinstance(records, Iterable) and hasattr(records, "__len__"):  # It may never raise IndexError.
         records = map(records.__getitem__, range(len(records)))
-    return ((record, RecordLocation(None, None, number)) for number, record in enumerate(records))
-
-
-_PATH = re.compile(r"\S*[/*]\S*")
-_METADATA = ("dataset_info.json", "dataset_infos.json", "dataset_dict.json", "state.json")
-"""What Hugging Face's `datasets` writes beside its records."""
+    return locations_of(records)
 
 
 def record_files(records: object, storage_options: StorageOptions = None) -> list[Location] | None:
-    """The files that `records` names, in order, or None if it is no path or list of paths.
+    """Returns the files that `records` names, in order, or None if it is not a path or a list of paths.
 
-    The result can be given in place of `records`, which lists and warns only once.
+    The result can be passed in place of `records`, so that folders are listed and warnings given only once.
     """
     given: Sequence = records if isinstance(records, list | tuple) else [records]
     if not given or not all(isinstance(item, str | bytes | os.PathLike | Location) for item in given):
@@ -91,57 +100,59 @@ def record_files(records: object, storage_options: StorageOptions = None) -> lis
         return list(given)
     paths = list(map(os.fsdecode, given))
     if isinstance(records, list | tuple) and isinstance(given[0], str) and not _looks_like_path(paths[0]):
-        return None  # Texts, which are to be refused as records.
-    return [file for location in locate_all(paths, storage_options) for file in _files_at(location)]
+        return None  # This is a list of texts. The caller will report that they are not records.
+    return [file for location in locate_all(paths, storage_options) for file in _record_files_at(location)]
 
 
 def has_record_suffix(file: Location) -> bool:
-    return suffix_of(file.name) in RECORD_SUFFIXES and file.name not in _METADATA
+    """Returns whether the file's name is that of a file of records."""
+    return suffix_of(file.name) in RECORD_SUFFIXES and file.name not in _METADATA_FILES
 
 
 def _looks_like_path(text: str) -> bool:
     return bool(_PATH.fullmatch(text)) or suffix_of(text) in RECORD_SUFFIXES or os.path.exists(text)
 
 
-def _files_at(location: Location) -> list[Location]:
+def _record_files_at(location: Location) -> list[Location]:
     try:
         files = list_files(location)
     except FileNotFoundError:
         if os.path.isdir(location.path):
             raise IsADirectoryError(
-                f"{location} is a folder without files. Give a file of records."
+                f"{location} is a folder that has no files. Pass a file of records."
             ) from None
         raise
     wanted = [file for file in files if has_record_suffix(file)]
     if wanted and (others := sorted(set(files) - set(wanted), key=str)):
+        names = ", ".join(file.name for file in others[:5])
+        more = f" and {len(others) - 5:,} more" if len(others) > 5 else ""
         warn(
-            f"{location}: files that are not named as records are left out ({len(others):,}: "
-            f"{', '.join(file.name for file in others[:5])}). To choose the files, give a glob or a list."
+            f"Skipped files in {location} that are not data: {names}{more}. To choose the files yourself, "
+            "pass a glob or a list."
         )
     files = wanted or files
-    if files != [location]:  # One part that is named by itself is meant by itself.
+    if files != [location]:  # A user who names one shard wants only that shard.
         for warning in (*missing_shard_warnings(files), *mixed_split_warnings([file.path for file in files])):
             warn(warning)
     return files
 
 
-def file_batches(files: list[Location]) -> Iterator[LazyRecordBatch]:
-    """The runs of files whose records are all to be kept."""
+def _file_batches(files: list[Location]) -> Iterator[LazyRecordBatch]:
     for location in files:
         with location.open() as file:
             content = read_content(file, str(location))
             if not content.plain and file.seekable():
-                _refuse_bomb(content, location.info().size)
+                _check_expansion(content, location.info().size)
                 file.seek(0)
                 content = read_content(file, content.name)
             yield from read_batches(content, may_be_empty=len(files) > 1)
 
 
-def _refuse_bomb(content: FileContent, packed: int) -> None:
-    """Measures a compressed file first, which is quick beside filling the memory with its records."""
+def _check_expansion(content: FileContent, compressed_size: int) -> None:
+    """Refuses a decompression bomb before its records can fill the memory."""
     for size in itertools.accumulate(map(len, content.blocks)):
-        if size > max(limits.MAX_CHARACTERS, limits.MAX_EXPANSION * packed):
+        if size > max(limits.MAX_CHARACTERS, limits.MAX_EXPANSION * compressed_size):
             raise DataError(
-                f"{content.name}: its {packed:,} bytes expand to over {size:,}, past the limit of "
-                f"{limits.MAX_EXPANSION} times. If that is right, decompress the file first."
+                f"{content.name}: its {compressed_size:,} bytes expand to more than {size:,}, which exceeds the "
+                f"limit of {limits.MAX_EXPANSION} times its size. If that is expected, decompress the file first."
             )

@@ -1,21 +1,24 @@
-"""Where a record came from, and how a reader tells of trouble there."""
+"""Where each record came from, for error messages and for `explain`."""
 
 from __future__ import annotations
 
+import contextlib
+import os
 from collections.abc import Callable, Iterable, Iterator
+from contextvars import ContextVar
 from typing import Any, NamedTuple, Self
 
 from jaxloader.errors import DataError
 from jaxloader.terminal import printable
 
 JsonObject = dict[str, Any]
-"""A record as a file holds it, or an object inside one."""
+"""A record as a file stores it, or an object inside a record."""
 ErrorHandler = Callable[[DataError], None]
-"""Is given the error of each bad record that a reader can go on after. It raises to stop the reader."""
+"""Receives the error of each bad record that a reader can skip. It may raise to stop the reader."""
 
 
 class RecordLocation(NamedTuple):
-    """A record's place, whose `str` opens a message.
+    """The position of a record. Its `str` is the start of an error message.
 
     >>> print(RecordLocation("data.jsonl", 17, 16), RecordLocation(None, None, 16), sep="; ")
     data.jsonl, line 17; record 16
@@ -23,35 +26,53 @@ class RecordLocation(NamedTuple):
 
     file: str | None
     line: int | None
-    """The line, from 1, on which the record begins."""
+    """The line on which the record starts, counted from 1."""
     number: int
-    """The record's number from 0, among the records as they were given."""
+    """The record's index among all the records that the user gave."""
     entry: int | None = None
-    """Its number from 0 in its file, where no line tells it from the others."""
+    """The record's index in its file. It is set only where a line number cannot identify the record."""
+    offset: int | None = None
+    """The byte at which the record starts. It is set only if the file was read from the middle."""
 
     def __str__(self) -> str:
         parts = [] if self.file is None else [printable(self.file)]
         if self.line is not None:
             parts.append(f"line {self.line}")
-        if self.entry is not None or self.line is None:
+        if self.offset is not None:
+            parts.append(f"byte {self.offset}")
+        elif self.entry is not None or self.line is None:
             parts.append(f"record {self.number if self.entry is None else self.entry}")
         return ", ".join(parts)
 
+    @property
+    def origin(self) -> str | None:
+        """The short form that `explain` shows, or None for a record that is not from a file.
+
+        >>> RecordLocation("data/web.jsonl", 17, 0).origin, RecordLocation("a.parquet", None, 0, 5).origin
+        ('web.jsonl:17', 'a.parquet, record 5')
+        """
+        if self.file is None:
+            return None
+        name = os.path.basename(self.file)
+        if self.line is not None and self.entry is None:
+            return f"{name}:{self.line}"
+        return str(self._replace(file=name))
+
 
 LocatedRecord = tuple[object, RecordLocation]
-"""Whatever was given as a record, with its place."""
+"""A value that the user gave as a record, and its location."""
 
 
 class RecordList(list[Any]):
-    """A list that knows each record's file and line, also once it is shuffled, sliced or added to another.
+    """A list that remembers each record's location, even after it is shuffled, sliced or concatenated.
 
-    The places are kept here and not in the records, which JAX would not take for dicts if they were
-    of a subclass.
+    The locations are stored in the list and not in the records, because JAX does not treat a subclass of
+    `dict` as a dict.
     """
 
     def __init__(self, records: Iterable[object] = (), origins: Iterable[LocatedRecord] = ()) -> None:
         super().__init__(records)
-        # Holding the record keeps its id from being used again.
+        # Each entry keeps its record alive, so that Python cannot reuse the record's id.
         self._origins = {id(origin[0]): origin for origin in origins}
 
     def __getitem__(self, index: Any) -> Any:
@@ -77,21 +98,45 @@ class RecordList(list[Any]):
         return RecordList, (list(self), list(self._origins.values()))
 
 
+_known: ContextVar[RecordList | None] = ContextVar("known_locations", default=None)
+
+
+@contextlib.contextmanager
+def known_locations(records: RecordList) -> Iterator[None]:
+    """Lets the objects in `records` keep their locations in any other iterable, such as a filtered list."""
+    token = _known.set(records)
+    try:
+        yield
+    finally:
+        _known.reset(token)
+
+
 def with_locations(records: list, source: object) -> list:
-    """`records`, which were taken from `source`, with the places that it knows."""
+    """Returns `records`, which were taken from `source`, with the locations that `source` remembers."""
     if not isinstance(source, RecordList):
         return records
     return RecordList(records, filter(None, map(source._origins.get, map(id, records))))
 
 
-def locations_of(records: RecordList) -> Iterator[LocatedRecord]:
-    """Each record with its place, numbered as the list now stands."""
+def locations_of(records: Iterable[object]) -> Iterator[LocatedRecord]:
+    """Pairs records in memory with their locations, and numbers them in their present order."""
+    source = records if isinstance(records, RecordList) else _known.get()
+    return _numbered(records, {} if source is None else source._origins)
+
+
+def _numbered(records: Iterable[object], origins: dict[int, LocatedRecord]) -> Iterator[LocatedRecord]:
+    new = tuple.__new__  # This runs for every record, and is three times as fast as calling RecordLocation.
     for number, record in enumerate(records):
-        _, place = records._origins.get(id(record)) or (record, RecordLocation(None, None, number))
-        yield record, place if place.number == number else place._replace(number=number)
+        if (origin := origins.get(id(record))) is None:
+            yield record, new(RecordLocation, (None, None, number, None, None))
+        elif origin[1].number == number:
+            yield origin
+        else:
+            file, line, _, entry, offset = origin[1]
+            yield record, new(RecordLocation, (file, line, number, entry, offset))
 
 
 def quoted(text: object) -> str:
-    """A user's key or text, short and safe enough for a message."""
+    """Shortens and escapes a user's key or text for a message."""
     text = str(text)
     return repr(text if len(text) <= 60 else text[:57] + "...")

@@ -1,7 +1,7 @@
 """Reads an open file, so that a test can give a pipe or a failing disk."""
 
 from jaxloader.records import read_batches, read_content
-from jaxloader.records.formats import flatten_batches
+from jaxloader.records.batches import flatten_batches
 
 
 def stream_records(file, name, on_bad=None):

@@ -55,7 +55,7 @@ def test_a_list_of_texts_is_not_taken_for_paths(folder):
 def test_other_files_in_a_folder_are_left_out_and_told(folder):
     for name in ("README.md", "_SUCCESS", "dataset_info.json"):
         (folder / name).write_text('{"text": "no"}')
-    with pytest.warns(UserWarning, match=r"left out \(3: README.md, _SUCCESS, dataset_info.json\)"):
+    with pytest.warns(UserWarning, match=r"not data: README.md, _SUCCESS, dataset_info.json"):
         assert jl.load_records(folder) == RECORDS
     assert jl.load_records("data/README.md") == [{"text": "no"}]
 

@@ -11,7 +11,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import jaxloader as jl
-from jaxloader.records import read_batches, read_content
+from jaxloader.records import iter_records, known_locations, read_batches, read_content
+from jaxloader.records.jsonl_reader import json_batches
 
 pytestmark = pytest.mark.filterwarnings("error")
 
@@ -94,3 +95,17 @@ def test_a_table_ends_where_lines_stop_telling_records_apart():
         ((3, 3), (2, 3)),
         ((4,), None),
     ]
+
+
+def test_a_later_part_of_json_lines_is_never_taken_for_a_wrapper():
+    [batch] = json_batches(iter([b'{"data": [{"a": 1}]}\n']), "data", (), 1000, first_line=7)
+    assert (batch.read().records, list(batch.read().lines)) == ([{"data": [{"a": 1}]}], [7])
+
+
+def test_filtered_records_keep_their_locations_only_while_those_are_known(load):
+    records = load('{"n": 1}\n{"n": 2}\n', "web.jsonl")
+    filtered = [{"n": 0}, *(record for record in records if record["n"] == 2)]
+    with known_locations(records):
+        found = iter_records(iter(filtered))
+    assert [(place.number, place.origin) for _, place in found] == [(0, None), (1, "web.jsonl:2")]
+    assert [place.origin for _, place in iter_records(filtered)] == [None, None]

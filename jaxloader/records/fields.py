@@ -1,9 +1,10 @@
-"""The fields of a record, under the names and in the types in which people save them."""
+"""Looks up the fields of a record, in any letter case and by path, and converts their values to text."""
 
 import datetime
 import functools
 import numbers
-from collections.abc import Collection, Mapping
+import re
+from collections.abc import Collection, Iterable, Mapping
 from typing import Any
 
 import numpy as np
@@ -11,16 +12,17 @@ import numpy as np
 from jaxloader.errors import DataError
 from jaxloader.records import limits
 from jaxloader.records.decoding import describe_broken, find_broken
+from jaxloader.records.nesting import nested
 from jaxloader.records.places import quoted
 
 KNOWN_FIELDS = frozenset(
     """answer chosen completion content context conversation conversations input input_ids instruction labels
     messages output prompt question rejected response system text""".split()  # noqa: SIM905
 )
-"""Names that mark a header row or a record, as opposed to a title or a wrapper."""
+"""Common field names. The readers use them to tell a header row from a title, and a record from a wrapper."""
 
 Raw = Mapping[Any, Any]
-"""A record as a user gave it, whose keys need not even be text."""
+"""A record as the user gave it. Its keys need not be strings."""
 
 _TOO_LONG = 10**limits.MAX_DIGITS
 
@@ -32,12 +34,12 @@ class Spelled(float):
 
 
 def fold(key: object) -> str:
-    """A key as it is compared: without letter case, or spaces round it."""
+    """Returns the form in which keys are compared: lowercase, without surrounding spaces."""
     return str(key).strip().strip("\ufeff\u200b").casefold()
 
 
 def field(record: Raw, *names: str) -> Any:
-    """The value under the first of `names`, in any letter case, that is there and not null or NaN; else None.
+    """Returns the value of the first of `names`, in any letter case, that is not null or NaN. Otherwise None.
 
     >>> field({"Output": None, "RESPONSE": "yes"}, "output", "response")
     'yes'
@@ -46,10 +48,48 @@ def field(record: Raw, *names: str) -> Any:
     return _find(record, names)[1] if value is None or isinstance(value, float) else value
 
 
-def text_field(record: object, place: object, *names: str, required: bool = True) -> str:
-    """That value as text. A number is spelled as it was saved; null and NaN are a missing value.
+def field_at(record: Raw, path: str) -> Any:
+    """Like `field`, but `path` may lead into nested values, including those that are saved as JSON text.
 
-    A missing value is "" unless it is `required`. `place` opens an error's message.
+    A key that really contains a dot wins over a path.
+
+    >>> record = {"meta": '{"turns": ["a", "b"]}', "a": {"b": 1}, "a.b": 2}
+    >>> field_at(record, "meta.turns.1"), field_at(record, "a.b"), field_at(record, "meta.none")
+    ('b', 2, None)
+    """
+    return field(record, path) if "." not in path else _follow(record, path)
+
+
+def path_prefixes(paths: Iterable[str]) -> tuple[str, ...]:
+    """Returns every top-level key that these paths could start with.
+
+    >>> path_prefixes(["a.b.c", "d"])
+    ('a', 'a.b', 'a.b.c', 'd')
+    """
+    prefixes = (".".join(path.split(".")[: n + 1]) for path in paths for n in range(path.count(".") + 1))
+    return tuple(dict.fromkeys(prefixes))
+
+
+def _follow(value: object, path: str) -> Any:
+    if isinstance(value := nested(value), list | tuple):
+        index, dot, rest = path.partition(".")
+        if not re.fullmatch("-?[0-9]{1,18}", index) or not -len(value) <= int(index) < len(value):
+            return None
+        item = value[int(index)]
+        return _follow(item, rest) if dot else item if is_there(item) else None
+    if isinstance(value, Mapping):
+        for key in reversed(path_prefixes([path])):
+            if matching(tuple(value), (key,)):
+                item = field(value, key)
+                return item if key == path else _follow(item, path[len(key) + 1 :])
+    return None
+
+
+def text_field(record: object, place: object, *names: str, required: bool = True) -> str:
+    """Returns the value that `field` finds, as text. A number keeps the spelling that it was saved with.
+
+    A missing, null or NaN value raises DataError if it is `required`, and is "" otherwise. Error messages start
+    with `place`.
 
     >>> text_field({"output": 42}, "record 0", "output")
     '42'
@@ -93,14 +133,14 @@ def is_there(value: object) -> bool:
 
 
 def listed(keys: Collection[object]) -> str:
-    """A record's keys, for a message about one that it lacks."""
+    """Lists a record's keys, for an error about a missing field."""
     if not keys:
         return "it is empty"
     return f"its fields are {', '.join(map(quoted, list(keys)[:12]))}{', ...' if len(keys) > 12 else ''}"
 
 
 def describe(value: object) -> str:
-    """What a value is, in JSON's words where they have one."""
+    """Describes the type of a value for an error message, in JSON's terms where possible."""
     if value is None or isinstance(value, bool):
         return "null" if value is None else str(value).lower()
     if isinstance(value, str):
@@ -118,7 +158,7 @@ def _find(record: Raw, names: tuple[str, ...]) -> tuple[str, object]:
 
 @functools.lru_cache(maxsize=256)
 def matching(keys: tuple[str, ...], names: tuple[str, ...]) -> tuple[str, ...]:
-    """The keys that stand for the names, in the names' order, with a name's exact spelling first."""
+    """Returns the keys that match `names` in any letter case, in the order of `names`, exact spellings first."""
     return tuple(
         key for name in names for key in sorted(keys, key=lambda key: key != name) if fold(key) == fold(name)
     )

@@ -1,18 +1,18 @@
-"""Takes the fields that `keep=` names from records, as the values of columns."""
+"""Reads the fields that `keep=` names, as the values of columns."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 
 from jaxloader.errors import DataError
-from jaxloader.records.fields import describe, field, listed, text_field
+from jaxloader.records.fields import describe, field_at, listed, text_field
 from jaxloader.records.places import Place, quoted
 
 Value = bool | int | float | str
 
 
 def kept_value(record: object, place: Place, name: str) -> Value:
-    """The value of a record's field, if a column can hold it."""
+    """Returns the value of the field or path `name`. Raises DataError if a column cannot hold it."""
     value = needed_value(record, place, name, "keep=")
     if isinstance(value, str | bytes):
         return text_field({name: value}, place, name)
@@ -20,21 +20,38 @@ def kept_value(record: object, place: Place, name: str) -> Value:
         value = value.item()
     if isinstance(value, float) or (isinstance(value, int) and -(2**63) <= value < 2**63):
         return value
+    advice = "Save it as text"
+    if isinstance(value, Mapping | list) and value:
+        part = next(iter(value)) if isinstance(value, Mapping) else 0
+        advice += f", or keep a part of it by its path, as in keep=[{f'{name}.{part}'!r}]"
     raise DataError(
         f"{place}: the kept field {quoted(name)} is {describe(value)}, but a column holds booleans, numbers of "
-        "up to 64 bits, or text. Save it as text."
+        f"up to 64 bits, or text. {advice}."
     )
 
 
 def needed_value(record: object, place: Place, name: str, option: str) -> object:
-    """The value of the field that `option` names."""
+    """Returns the value of the field or path `name`. If it is missing, the error says that `option` names it."""
     fields = (
         record if type(record) is dict or isinstance(record, Mapping) else getattr(record, "__dict__", {})
     )
-    if (value := field(fields, name)) is None:
+    if (value := field_at(fields, name)) is None:
         found = listed([key for key in fields if fields[key] is not None])
         raise DataError(
             f"{place}: the record has no value for {quoted(name)}, which {option} names; {found}. "
             "Fill it in, or remove the record."
         )
     return value
+
+
+def number_column(name: str, values: Sequence[Value]) -> np.ndarray:
+    """Returns kept numbers as one array. Raises DataError if floats among them would round an integer."""
+    array = np.array(values)
+    if array.dtype.kind == "f":
+        for index in np.flatnonzero(abs(array) >= 2**53).tolist():
+            if values[index] != array[index].item():
+                raise DataError(
+                    f"The kept field {quoted(name)} holds both floats and the integer {values[index]}, which "
+                    "would be rounded as a float. Save all of its values as integers, or as text."
+                )
+    return array

@@ -1,4 +1,4 @@
-"""Instruction records, and the prompts that are made of them."""
+"""The `Alpaca` record, and the built-in templates that turn an instruction into a prompt."""
 
 import dataclasses
 import os
@@ -6,7 +6,7 @@ import os
 from jaxloader.records import Records, located_in_files
 from jaxloader.terminal import warn
 from jaxloader.text.fields import Fields
-from jaxloader.text.notes import Tally, count_notes, sentences
+from jaxloader.text.notes import NoteCounts, count_notes, format_notes
 from jaxloader.text.schemas import INSTRUCTIONS
 
 _STANFORD = (
@@ -17,7 +17,16 @@ _STANFORD = (
 
 @dataclasses.dataclass(frozen=True)
 class Alpaca:
-    """An instruction, the response to learn, and any input that the instruction is about."""
+    """One instruction record. Datasets accept it wherever they accept a dict.
+
+    Args:
+        instruction: the task, which becomes the prompt.
+        response: the answer that the model learns.
+        input: optional text that the instruction is about.
+
+    >>> Alpaca("Translate into French.", "chat", input="cat").response
+    'chat'
+    """
 
     instruction: str
     response: str
@@ -25,24 +34,46 @@ class Alpaca:
 
 
 def load_alpaca(path: str | os.PathLike[str]) -> list[Alpaca]:
-    """The records of a file in the Alpaca, Dolly, or prompt and completion form.
+    """Loads a file of instructions in the Alpaca, Dolly, or prompt-and-completion form.
 
-    It reads every format that `load_records` does, and its list too remembers each record's line.
+    Args:
+        path: anything that `load_records` accepts.
+
+    Returns:
+        A list of `Alpaca` records. It remembers each record's file and line, for error messages.
+
+    >>> import pathlib, tempfile
+    >>> with tempfile.TemporaryDirectory() as folder:
+    ...     path = pathlib.Path(folder, "data.jsonl")
+    ...     _ = path.write_text('{"instruction": "Greet.", "output": "Hi"}')
+    ...     load_alpaca(path)
+    [Alpaca(instruction='Greet.', response='Hi', input='')]
     """
-    fields, origins, tally = Fields(INSTRUCTIONS), [], Tally()
+    fields, origins, notes = Fields(INSTRUCTIONS), [], NoteCounts()
     for raw, place in located_in_files(path):
         record = fields.of(raw, place)
         origins.append(
             (Alpaca(record.text("prompt"), record.text("response"), record.text("input", False)), place)
         )
-        count_notes(tally, record.notes(), place)
-    if told := sentences(tally):
-        warn(" ".join(["load_alpaca keeps only three texts, so give the file itself to a dataset.", *told]))
+        count_notes(notes, record.notes(), place)
+    if sentences := format_notes(notes):
+        opening = (
+            "load_alpaca keeps only the instruction, input and response. To use other fields, pass the file "
+            "itself to a dataset."
+        )
+        warn(" ".join([opening, *sentences]))
     return Records((record for record, _ in origins), origins)
 
 
 def alpaca_format(instruction: str, input: str = "") -> str:
-    r"""The prompt of the short template.
+    r"""Formats an instruction as `AlpacaDataset` does with its default template, "short".
+
+    Args:
+        instruction: the task.
+        input: optional text that the instruction is about.
+
+    Returns:
+        The prompt, which ends where the response would start.
 
     >>> alpaca_format("Add.", "1 and 2")
     '### Instruction:\nAdd.\n\n### Input:\n1 and 2\n\n### Response:\n'
@@ -53,7 +84,7 @@ def alpaca_format(instruction: str, input: str = "") -> str:
 
 
 def stanford_format(instruction: str, input: str = "") -> str:
-    """The prompt that Stanford's Alpaca models were trained on."""
+    """Returns the prompt that Stanford's Alpaca models were trained on."""
     opening = _STANFORD.format(", paired with an input that provides further context" if input else "")
     return opening + alpaca_format(instruction, input).removesuffix("\n")
 

@@ -77,7 +77,7 @@ class ChatPairs(ChatRecipe):
             _with(side, {n: self._encode_apart(items[n][k]) for n in uneven}) for k, side in enumerate(sides)
         ]
 
-    def read_prompt(self, record: Record, tally: Tally) -> tuple[list[list[Marked]], bytes]:
+    def read_prompt(self, record: Record, tally: Tally = {}) -> tuple[list[list[Marked]], bytes]:
         return self.read(record) if record.has(*SIDES) else super().read_prompt(record, tally)
 
     def encode_prompts(self, items: list[list[Marked]]) -> list[np.ndarray]:

@@ -58,7 +58,7 @@ class ChatRecipe(Recipe[list[Marked]]):
     def encode(self, items: list[list[Marked]]) -> list[Sequences]:
         return [self.encoder.encode_marked(side) for side in zip(*items, strict=True)]
 
-    def read_prompt(self, record: Record, tally: Tally) -> tuple[list[list[Marked]], bytes]:
+    def read_prompt(self, record: Record, tally: Tally = {}) -> tuple[list[list[Marked]], bytes]:
         """The record as a chat that learns only its last answer. One is made up where that is absent.
 
         A template's generation prompt may differ from its training text, so a prompt is cut from the latter.
@@ -74,15 +74,15 @@ class ChatRecipe(Recipe[list[Marked]]):
     def encode_prompts(self, items: list[list[Marked]]) -> list[np.ndarray]:
         return before_learned(self.encoder.encode_marked([marked for [marked] in items]))
 
-    def stop_ids(self, tally: Tally) -> tuple[int, ...]:
+    def stop_ids(self, tally: Tally = {}) -> tuple[int, ...]:
         closers = [self.format.finder.last_closer]
         closers += [note.removeprefix(CLOSER) for note in tally if note.startswith(CLOSER)]
         ids = [*map(self.encoder.token_id, filter(None, closers)), self.encoder.eos_id]
         return tuple(dict.fromkeys(i for i in ids if i is not None))
 
-    def remarks(self, tally: Tally) -> list[str]:
+    def warnings(self, tally: Tally) -> list[str]:
         no_stop = "The chat template closes the last answer with no token, so it teaches no stop there."
-        return super().remarks(tally) + ([] if self.format.finder.last_closer else [no_stop])
+        return super().warnings(tally) + ([] if self.format.finder.last_closer else [no_stop])
 
     def marked(self, rendered: list[Rendered]) -> list[Marked]:
         """The item that the sides make."""

@@ -43,7 +43,7 @@ def read_chat(record: Record, answered: bool = True) -> Chat:
         if messages[-1]["role"] != "assistant":
             if (answer := _answer(record)) and answer != _BLANK_CELL:
                 return with_setting(record, messages + answer, len(messages))
-            if answered and (key := record.unread_like("response") or record.unread_like("chosen")):
+            if answered and (key := record.unused_like("response") or record.unused_like("chosen")):
                 record.note(_UNANSWERED.format(key=key))
         return with_setting(record, messages, 0)
     if messages := prompt_messages(record):

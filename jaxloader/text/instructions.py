@@ -69,7 +69,7 @@ class InstructionRecipe(Recipe[Exchange]):
             if instruction[:1] == "[" and is_messages(instruction):
                 record.note(_AS_JSON)
             return TEMPLATES[template](instruction, input), f"{instruction}\0{input}"
-        record.hand_over()
+        record.use_all()
         try:
             text = template(_Offered(self.fields.of(self._markers.protect(record.raw), record.place)))
         except Exception as error:
@@ -102,14 +102,14 @@ class InstructionRecipe(Recipe[Exchange]):
             results.append(_joined(prompt, Encoded(ids, lengths)))
         return results
 
-    def read_prompt(self, record: Record, tally: Tally) -> tuple[list[Exchange], bytes]:
+    def read_prompt(self, record: Record, tally: Tally = {}) -> tuple[list[Exchange], bytes]:
         return self.with_responses(record, *self.read_question(record), [])
 
     def encode_prompts(self, items: list[Exchange]) -> list[np.ndarray]:
         ids, lengths = self._encode_prompts([item[0] for item in items])
         return np.split(ids, lengths.cumsum()[:-1])
 
-    def stop_ids(self, tally: Tally) -> tuple[int, ...]:
+    def stop_ids(self, tally: Tally = {}) -> tuple[int, ...]:
         end_id = self.encoder.eos_id
         end_id = self.encoder.token_id(END_OF_TEXT) if end_id is None else end_id
         return () if end_id is None else (end_id,)

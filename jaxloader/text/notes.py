@@ -1,7 +1,7 @@
-"""What reading records brings to light, counted in a form that a cache can store.
+"""Notes: what reading the records found, counted so that a dataset can give one warning for all of them.
 
-A note is a sentence for the user, in which `{records}` or `{pairs}` stands for how many gave it, and where the
-first one is. One that begins with FACT is for the recipe alone.
+A note is a sentence for the user. In it, `{records}` or `{pairs}` stands for the number of records that gave the
+note, and the place of the first. A note that starts with INTERNAL is only counted, and is never shown.
 """
 
 from collections.abc import Iterable
@@ -9,40 +9,51 @@ from collections.abc import Iterable
 from jaxloader.records import Place
 from jaxloader.terminal import counted
 
-FACT = "="
-RECORD = FACT + "record"
-"""Every record gives this note."""
-EMPTY_ANSWER = "There is an empty answer in {records}. Remove any such record, unless silence is meant."
+INTERNAL = "="
+RECORD = INTERNAL + "record"
+"""Every record gives this note, so its count is the number of records."""
+EMPTY_ANSWER = "There is an empty answer in {records}. Remove such records, unless the model should learn to say nothing."
 TYPED_TOKEN = (
-    "In {records} a text begins or ends with a special token, typed out. It stays text, and is spelled in "
-    "ordinary tokens. Remove it: the template and the dataset add the real ones."
+    "In {records}, a text starts or ends with a special token, typed out. It is encoded as ordinary text, not as "
+    "that token. Remove it from the records: the template and the dataset add the real special tokens."
 )
-Tally = dict[str, list]
-"""Each note's count and first place, in the order in which the notes came. It is plain JSON."""
+NoteCounts = dict[str, list]
+"""Maps each note to `[count, first place]`, in order of first appearance. It is plain JSON, so a cache can store it."""
 
 
-def count_notes(tally: Tally, notes: Iterable[str], place: Place) -> None:
-    """Counts one record's notes."""
+def count_notes(counts: NoteCounts, notes: Iterable[str], place: Place) -> None:
+    """Adds the notes of one record to `counts`."""
     for note in notes:
-        if note in tally:
-            tally[note][0] += 1
+        if note in counts:
+            counts[note][0] += 1
         else:
-            tally[note] = [1, str(place)]
+            counts[note] = [1, str(place)]
 
 
-def count_of(tally: Tally, note: str) -> int:
-    return tally[note][0] if note in tally else 0
+def merge_notes(counts: NoteCounts, later: NoteCounts) -> None:
+    """Adds the counts of later records to `counts`."""
+    for note, (count, first) in later.items():
+        counts.setdefault(note, [0, first])[0] += count
 
 
-def sentences(tally: Tally) -> list[str]:
-    """The notes that are for the user, filled in."""
-    # One typed token among many records is more likely the subject of a text than a habit of the file.
-    lone = TYPED_TOKEN if count_of(tally, TYPED_TOKEN) == 1 < count_of(tally, RECORD) else None
-    return [_filled(note, *tally[note]) for note in tally if not note.startswith(FACT) and note != lone]
+def count_of(counts: NoteCounts, note: str) -> int:
+    return counts[note][0] if note in counts else 0
 
 
-def _filled(note: str, count: int, first: str) -> str:
+def format_notes(counts: NoteCounts) -> list[str]:
+    """Returns the notes that are for the user, with their counts and places filled in."""
+    # If only one of many records types a special token, its text is probably about that token.
+    ignored = TYPED_TOKEN if count_of(counts, TYPED_TOKEN) == 1 < count_of(counts, RECORD) else None
+    return [
+        _format(note, *counts[note]) for note in counts if not note.startswith(INTERNAL) and note != ignored
+    ]
+
+
+def _format(note: str, count: int, first: str) -> str:
     noun = "pair" if "{pairs}" in note else "record"
-    return note.replace(
-        f"{{{noun}s}}", f"{counted(count, noun)} ({'the first: ' if count > 1 else ''}{first})"
-    )
+    place = f"the first: {first}" if count > 1 else first
+    return note.replace(f"{{{noun}s}}", f"{counted(count, noun)} ({place})")
+
+
+Tally = NoteCounts  # FORWARDER
+FACT = INTERNAL  # FORWARDER

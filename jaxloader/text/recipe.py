@@ -1,4 +1,4 @@
-"""What a dataset needs from each kind of record: the way from a record to ids, and to which are learned."""
+"""The interface between a dataset and each kind of record: a recipe turns records into ids and a loss mask."""
 
 import abc
 import json
@@ -10,87 +10,94 @@ from jaxloader.records import Place
 from jaxloader.text.alpaca import Alpaca
 from jaxloader.text.fields import Fields, Record
 from jaxloader.text.marked import Sequences
-from jaxloader.text.notes import EMPTY_ANSWER, Tally, sentences
+from jaxloader.text.notes import EMPTY_ANSWER, NoteCounts, format_notes
 from jaxloader.text.schemas import PAIRS, PROMPTS
 from jaxloader.text.tokenizer import Tokenizer, encoder_of
 
-ROWS_VERSION = 2
-"""Part of every cache's key. Raise it when a change gives any record other rows or notes."""
+ROWS_VERSION = 3
+"""Part of every cache key. Raise it when a change gives any record different rows or notes."""
 LONE_RECORD = Place(None, None, 0)
+"""The place of a record that is given by itself, as to `prompt`."""
 
 Item = TypeVar("Item")
-"""An example that has been read, in the form that its recipe encodes."""
+"""An example that has been read but not yet encoded. Its type depends on the recipe."""
 
 
 class Recipe(abc.ABC, Generic[Item]):
-    """Reads records one by one, and encodes them many at a time.
+    """Reads records one at a time, and encodes them in batches.
 
-    A recipe remembers nothing of its records. What it must know of them all is in the tally of their notes,
-    which the dataset keeps and a cache can store.
+    A recipe keeps no state about its records, so it can be pickled and sent to worker processes. It reports
+    problems as notes on each record. The dataset counts those, and passes the counts to `warnings`.
     """
 
     fields: Fields
     tokenizer: Tokenizer | None = None
     template_name: str | None = None
-    """Stands for the template in saved states."""
+    """Identifies the template in saved states."""
 
     @property
     def prompts_only(self) -> bool:
-        """Whether the dataset holds only the prompts, of which nothing is learned."""
+        """Whether the dataset holds only prompts, so that nothing is learned."""
         return self.fields.schema == PROMPTS
 
     @property
     def sides(self) -> int:
-        """How many sequences the dataset holds for an example."""
+        """The number of sequences in an example: 2 for a preference pair, and otherwise 1."""
         return 2 if self.fields.schema == PAIRS else 1
 
-    @abc.abstractmethod
-    def read(self, record: Record) -> tuple[list[Item], bytes]:
-        """The record's examples, usually one, and what it says, whatever file or form it came in.
-
-        Saved states hold a hash of the latter. Raises DataError for a bad record.
-        """
-
-    @abc.abstractmethod
-    def encode(self, items: list[Item]) -> list[Sequences]:
-        """The sequences of each side."""
-
-    def read_prompt(self, record: Record, tally: Tally) -> tuple[list[Item], bytes]:
-        """As `read`, for a record whose last answer may be absent."""
-        return self.read(record)
-
-    @abc.abstractmethod
-    def encode_prompts(self, items: list[Item]) -> list[np.ndarray]:
-        """The ids before each item's last answer."""
-
-    def options(self) -> list[object]:
-        """What decides rows and notes, beside the tokenizer and the fields, as JSON can hold it."""
-        return []
-
-    def stop_ids(self, tally: Tally) -> tuple[int, ...]:
-        """The ids that end an answer."""
-        return ()
-
     def record(self, raw: object, place: Place, for_prompt: bool = False) -> Record:
-        """The record that `raw` stands for. A prompt may be a bare text."""
+        """Wraps what the user gave as a `Record`. With `for_prompt`, that may be a bare string."""
         if for_prompt and self.tokenizer and isinstance(raw, str):
             raw = self.fields.holding("prompt", raw)
         return self.fields.of(vars(raw) if isinstance(raw, Alpaca) else raw, place)
 
-    def prompt(self, raw: object, tally: Tally) -> list[int]:
-        """The start of the record's row, up to its last answer, which may be absent."""
-        items, _ = self.read_prompt(self.record(raw, LONE_RECORD, True), {} if self.prompts_only else tally)
+    @abc.abstractmethod
+    def read(self, record: Record) -> tuple[list[Item], bytes]:
+        """Returns the record's examples, usually one, and its content. Raises DataError for a bad record.
+
+        The content is the same whatever file or form the record came in. Saved states hold a hash of it.
+        """
+
+    @abc.abstractmethod
+    def encode(self, items: list[Item]) -> list[Sequences]:
+        """Returns the encoded sequences of each side."""
+
+    def read_prompt(self, record: Record, tally: object = None) -> tuple[list[Item], bytes]:
+        """Like `read`, but only the prompt is needed, so the record may lack its answer."""
+        return self.read(record)
+
+    @abc.abstractmethod
+    def encode_prompts(self, items: list[Item]) -> list[np.ndarray]:
+        """Returns the ids of each item that `read_prompt` made."""
+
+    def prompt(self, raw: object, tally: object = None) -> list[int]:
+        """Returns the ids from which a model generates the answer to one record."""
+        items, _ = self.read_prompt(self.record(raw, LONE_RECORD, True))
         return self.encode_prompts(items)[0].tolist()
 
-    def remarks(self, tally: Tally) -> list[str]:
-        """What the user should hear. Raises DataError for what only all the records together can show."""
-        self.fields.check(tally)
-        return sentences(
-            {note: tally[note] for note in tally if note != EMPTY_ANSWER or not self.prompts_only}
+    def stop_ids(self, tally: object = None) -> tuple[int, ...]:
+        """Returns the ids that end an answer."""
+        return ()
+
+    def warnings(self, notes: NoteCounts) -> list[str]:
+        """Returns the sentences of the dataset's warning, given the notes of all its records.
+
+        Raises DataError for a mistake that shows only once all records have been read.
+        """
+        self.fields.check(notes)
+        return format_notes(
+            {note: notes[note] for note in notes if note != EMPTY_ANSWER or not self.prompts_only}
         )
 
+    def remarks(self, notes: NoteCounts) -> list[str]:  # FORWARDER
+        return self.warnings(notes)
+
+    def options(self) -> list[object]:
+        """Returns the settings, other than the tokenizer and fields, that affect rows or notes, as JSON values."""
+        return []
+
     def key(self) -> str:
-        """All but the records that decides rows and notes. Raises ValueError if a part has no content."""
+        """Returns the recipe's part of a cache key. Raises ValueError if a setting cannot be hashed."""
         parts = [ROWS_VERSION, type(self).__name__, self.prompts_only, *self.options(), self.fields.keep]
         encoder = self.tokenizer and encoder_of(self.tokenizer)
         return json.dumps([*parts, sorted(self.fields.renamed.items()), encoder and encoder.content_hash])

@@ -39,7 +39,7 @@ class TextPairs(InstructionRecipe):
             record.note(_REPEATED)
         return self.with_responses(record, *self.read_question(record), [chosen, rejected])
 
-    def read_prompt(self, record: Record, tally: Tally) -> tuple[list[Exchange], bytes]:
+    def read_prompt(self, record: Record, tally: Tally = {}) -> tuple[list[Exchange], bytes]:
         return self.read(record) if record.has(*SIDES) else super().read_prompt(record, tally)
 
     def record(self, raw: object, place: Place, for_prompt: bool = False) -> Record:
@@ -61,7 +61,7 @@ class TextPairs(InstructionRecipe):
             # A template function may make a prompt of other fields.
             prompt = self.read_question(record)[0] if callable(self.template) else ""
             return "" if isinstance(prompt, Marked) and prompt.text.strip() else transcript
-        if callable(self.template) or record.has("prompt") or record.could_hold("prompt"):
+        if callable(self.template) or record.has("prompt") or record.may_have("prompt"):
             return ""
         if words := shared.rpartition(" ")[0]:
             record.note(_GUESSED)

@@ -287,4 +287,4 @@ def test_a_cache_keeps_the_warnings_the_stop_ids_and_the_prompt(tmp_path):
     record = {"messages": [user("q"), assistant("a", thinking="T")], "images": ["cat.png"]}
     results = [chats(record, template=template, cache_dir=folder) for folder in (None, tmp_path, tmp_path)]
     assert len({(warning, data.stop_ids, *data.prompt("q")) for data, warning in results}) == 1
-    assert "'images'" in results[2][1] and BYTES.decode(results[2][0].prompt("q")).endswith("[")
+    assert "'images'" in results[2][1] and BYTES.decode(results[2][0].prompt("q")).endswith("[]")

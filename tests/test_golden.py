@@ -79,3 +79,22 @@ def test_splits_by_value_follow_the_specification(spec):
     assert [record["v"] for record in first] == [
         value for value in values if spec.in_first_part(value, 0.5, 7)
     ]
+
+
+def test_mixtures_with_carry_keep_their_order():
+    sources = {"main": numbered(9), "code": numbered(5, first=100), "wéb": numbered(7, first=200)}
+    weights = jl.stages({step: {"main": 5 + step, "code": 1, "wéb": step % 3 * 0.5} for step in range(40)})
+    loader = jl.DataLoader(jl.mix(sources, weights, carry=True), 3, shuffle=True, seed=5)
+    assert [firsts(loader.host_batch(step)) for step in (0, 1, 2, 3, 4, 5, 17, 39, 40, 10**12)] == [
+        [0, 2, 4],
+        [103, 3, 5],
+        [1, 6, 205],
+        [8, 7, 4],
+        [104, 3, 5],
+        [1, 2, 0],
+        [7, 0, 3],
+        [3, 4, 6],
+        [0, 7, 5],
+        [8, 6, 1],
+    ]
+    assert [used.rows for used in loader.usage(40).values()] == [6, 111, 3]

@@ -52,7 +52,7 @@ class FileFinder:
                 raise
             is_file = False
         # A web server may answer for a folder with a page that lists it.
-        page = given.on_the_web and is_file and given.facts().page
+        page = given.is_http and is_file and given.info().page
         if is_file and not (page and (given.read() or b"").lstrip().startswith(b"<")):
             return self._named_file(given)
         # The manifest first, since listing a large corpus takes many requests.
@@ -67,7 +67,7 @@ class FileFinder:
             raise DataError(f"{given.path} is a web page, not a token file. {_NO_LISTING}")
         cause = "No such token file, folder or Megatron prefix"
         raise FileNotFoundError(
-            errno.ENOENT, f"{cause}. {_NO_LISTING}" if given.on_the_web else cause, given.path
+            errno.ENOENT, f"{cause}. {_NO_LISTING}" if given.is_http else cause, given.path
         )
 
     def _corpus(self, folder: Location) -> dict[str, TokenFile]:

@@ -120,7 +120,7 @@ class ShardWriter(contextlib.ExitStack):
         )
 
     def _draft(self) -> IO[bytes]:
-        return self.enter_context(self._folder.draft())
+        return self.enter_context(self._folder.temporary_file())
 
     def _array(self, dtype: DTypeLike) -> GrowingArray:
         return GrowingArray(self._draft(), dtype, npy.HEADER)
@@ -215,7 +215,7 @@ def _ids_that_fit(writer: ShardWriter, chunk: Chunk) -> int:
 
 def _widen_shard(folder: Location, entry: ShardEntry, index: int) -> ShardEntry:
     """Gives 32 bits to the ids of a shard that was finished before any id needed them."""
-    with (folder / entry.tokens_file).open() as narrow, folder.draft() as draft:
+    with (folder / entry.tokens_file).open() as narrow, folder.temporary_file() as draft:
         ids = GrowingArray(draft, np.uint32, npy.HEADER)
         narrow.seek(npy.HEADER)
         while data := narrow.read(_BLOCK):

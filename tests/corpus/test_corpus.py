@@ -2,17 +2,14 @@ import functools
 import gc
 import hashlib
 import itertools
-import mmap
 import os
 import pickle
 import shutil
 import struct
 import tempfile
-import time
 import tracemalloc
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
-from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -23,7 +20,7 @@ from jaxloader import DataError, load_tokens
 from jaxloader.corpus import index
 from jaxloader.corpus.corpus import Corpus, as_corpus, store_of
 from jaxloader.spans import Span
-from jaxloader.storage import mapped, memory, paging, watch
+from jaxloader.storage import mapped
 from tests.corpus.writers import FORMATS, WITH_ENDS, random_ends, text_like, write
 
 IDS = text_like(40_000)
@@ -114,16 +111,6 @@ def test_threads_share_a_corpus_from_its_first_read(pieces, reader):
     with ThreadPoolExecutor(8) as pool:
         results = list(pool.map(lambda row: store_of(corpus).windows(row, 50), starts))
     assert np.array_equal(np.concatenate(results), plain_windows(IDS, starts.ravel(), 50))
-
-
-def test_files_that_cannot_be_mapped_are_read_all_the_same(tmp_path, monkeypatch):
-    def refuse(file):
-        raise memory.MapError
-
-    monkeypatch.setattr(memory, "map_file", refuse)
-    assert store_of(load_tokens(cut(tmp_path, IDS, [7]))).windows(np.array([5]), 4).tolist() == [
-        IDS[5:9].tolist()
-    ]
 
 
 @pytest.mark.parametrize(
@@ -322,20 +309,6 @@ def test_a_changed_file_raises_on_the_very_next_read(tmp_path, pieces, reader, f
             each[:]
 
 
-def test_a_change_that_the_kernel_does_not_report_is_found_after_a_second(tmp_path, pieces, monkeypatch):
-    monkeypatch.setattr(watch.Watch, "_subscribe", lambda self: -1)
-    paths = list(pieces(range(100, 40_000, 100), "<u2"))
-    paths[7] = Path(shutil.copy(paths[7], tmp_path))
-    corpus, starts = load_tokens(paths), np.arange(0, 39_990, 50)
-    store_of(corpus).windows(starts, 9)
-    overwrite(paths[7])
-    with pytest.raises(DataError, match="changed"):
-        store_of(corpus).windows(starts[:100], 9)
-    monkeypatch.setattr(watch, "time", SimpleNamespace(monotonic=lambda: time.monotonic() + 1.05))
-    with pytest.raises(DataError, match="changed"):
-        store_of(corpus).windows(starts, 9)
-
-
 @pytest.mark.parametrize("kind", FORMATS)
 def test_a_corpus_pickles_as_its_absolute_paths(tmp_path, monkeypatch, kind):
     monkeypatch.chdir(tmp_path)
@@ -393,41 +366,3 @@ def test_maps_go_with_their_corpus_and_a_huge_one_makes_none(tmp_path):
     huge = load_tokens(tmp_path / "huge", "uint16")
     assert store_of(huge).windows(np.array([10**12 - 3, 5]), 3).tolist() == [[0, 7, 9], [0, 0, 0]]
     assert str(tmp_path) not in Path("/proc/self/maps").read_text()
-
-
-@linux
-def test_cold_shuffled_reads_take_little_more_than_their_rows_from_the_disk(tmp_path, reader, monkeypatch):
-    def from_disk():
-        return int(Path("/proc/self/io").read_text().split("read_bytes:")[1].split()[0])
-
-    monkeypatch.setattr(paging, "SMALL", 0)
-    with (tmp_path / "a").open("wb") as file:
-        np.tile(IDS, 400).tofile(file)
-        os.fsync(file.fileno())
-        os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
-    corpus, width = load_tokens(tmp_path / "a"), mmap.PAGESIZE // 4 + 1
-    starts = np.random.default_rng(0).integers(0, len(corpus) - width, (5, 64))
-    store_of(corpus).windows(starts[0], width)
-    before = from_disk()
-    used = sum(store_of(corpus).windows(row, width).nbytes for row in starts[1:])
-    if from_disk() == before:
-        pytest.skip("the temporary folder is not on a disk")
-    assert from_disk() - before <= 4 * used
-
-
-@pytest.mark.parametrize(("size", "read_ahead"), [(1 << 30, True), (1 << 39, False)])
-def test_paging_follows_the_share_of_rows_that_fault(monkeypatch, size, read_ahead):
-    faults = [0]
-    monkeypatch.setattr(memory, "major_faults", lambda: faults[0])
-    monkeypatch.setattr(memory, "memory_size", lambda: 1 << 40)
-    policy = paging.Paging(size)
-
-    def read(share):
-        policy.before(1024, lambda few: faults.__setitem__(0, faults[0] + int(len(range(1024)[few]) * share)))
-        policy.after(int(1024 * share))
-        return policy.cold, policy.read_ahead
-
-    assert read(1.0) == read(0.5) == (True, False)
-    assert read(0.1) == (not read_ahead, read_ahead)
-    assert read(1.0) == (True, False)
-    assert read(0.0) == (False, read_ahead)

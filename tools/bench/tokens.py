@@ -1,6 +1,7 @@
 """The token file that the sections share, and the peer that they all measure against."""
 
 import threading
+import time
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from functools import partial
 from pathlib import Path
@@ -64,6 +65,11 @@ def warm_up(streams: Iterable[Iterator[Any]]) -> None:
     for batches in streams:
         for _ in range(3):
             next(batches)
+        if type(batches).__module__.startswith("jaxloader"):
+            # It starts to compile once it has filled its queue with steps that were widened on the host.
+            for _ in range(8):
+                next(batches)
+            time.sleep(0.5)
     for thread in threading.enumerate():
         if thread.name == "jaxloader compiler":
             thread.join()

@@ -51,7 +51,7 @@ class Target(NamedTuple):
         files = [folder / name for name in (self.location.name, *side_names)]
         self.check_room(files)
         with contextlib.ExitStack() as stack:
-            drafts = [stack.enter_context(folder.draft()) for _ in files]
+            drafts = [stack.enter_context(folder.temporary_file()) for _ in files]
             yield drafts
             # Ids without their side files would open as raw ones. So they are deleted first, and published last.
             if self.overwrite and side_names:

@@ -58,7 +58,7 @@ def read_manifest(folder: Location) -> Manifest | None:
 
 def opens_lazily(folder: Location, manifest: Manifest) -> bool:
     """Whether the shards of this corpus are opened without a request."""
-    return len(manifest.shards) > _FEW_SHARDS and folder.streamed and (folder / MANIFEST_NAME).facts().ranges
+    return len(manifest.shards) > _FEW_SHARDS and folder.streamed and (folder / MANIFEST_NAME).info().ranges
 
 
 def open_shard(folder: Location, manifest: Manifest, number: int, *, lazily: bool) -> Shard:

@@ -235,7 +235,7 @@ def _values(words: np.ndarray, ends: np.ndarray) -> np.ndarray:
 def write(target: Target, chunks: Iterable[Chunk]) -> Summary:
     _check_length(target.tokens or 0)
     # A message begins with its length, so the numbers wait in a file of their own.
-    with target.drafts() as (file,), target.location.parent.draft() as numbers:
+    with target.drafts() as (file,), target.location.parent.temporary_file() as numbers:
         count = 0
         for chunk in chunks:
             numbers.write(_encoded(2 * chunk.ids.astype(np.int64)))

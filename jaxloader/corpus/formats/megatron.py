@@ -121,7 +121,7 @@ def write(target: Target, chunks: Iterable[Chunk]) -> Summary:
     folder, name = target.location.parent, target.location.name
     stem = name[:-4] if name.endswith((".bin", ".idx")) else name
     target = target._replace(location=folder / f"{stem}.bin")
-    with target.drafts(f"{stem}.idx") as (file, index), folder.draft() as scratch:
+    with target.drafts(f"{stem}.idx") as (file, index), folder.temporary_file() as scratch:
         ids = write_ids(file, chunks, ends=(ends := GrowingArray(scratch, np.int64)))
         dtype = ids.dtype if ids.dtype == np.uint16 else np.dtype("<i4")
         write_index(index, ends, dtype)

@@ -187,7 +187,8 @@ def test_pin_memory_changes_no_value(monkeypatch, layout, staged):
             batches = [loader.batch(5), *itertools.islice(loader, 5, 6)]
         for batch in batches:
             assert_same(batch, loader.host_batch(5))
-            assert jax.tree.leaves(batch)[-1].sharding.memory_kind == "device"
+            leaf = jax.tree.leaves(batch)[-1]
+            assert leaf.sharding.memory_kind == "device" and leaf.committed == (layout != "none")
 
 
 @pytest.mark.parametrize(

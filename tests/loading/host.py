@@ -83,6 +83,16 @@ def main(address, count, number, out):
             steps = [[shards(leaf) for leaf in jax.tree.leaves(batch)] for batch in loader]
             results[f"{name}/{kind}"] = {"steps": steps, "read": loader.data.read}
 
+    for kind, loader in loaders(NamedSharding(Mesh(jax.devices(), "data"), PartitionSpec("data"))):
+        results[f"stacks/{kind}"] = [list(map(shards, jax.tree.leaves(stack))) for stack in loader.stacked(2)]
+
+    # The last process holds none of these devices, unless it is the only one.
+    for kind, loader in loaders(Mesh(jax.devices()[:2], "data")):
+        batch = next(iter(loader))
+        results[f"two devices/{kind}"] = [
+            [leaf.shape, str(leaf.dtype), shards(leaf)] for leaf in jax.tree.leaves(batch)
+        ]
+
     # Processes that draw different numbers of batches, and then meet in a collective.
     loader = jl.DataLoader(
         jl.TokenDataset(TOKENS, 8), 8, shuffle=True, sharding=jax.make_mesh((4,), ("data",))

@@ -33,6 +33,15 @@ def results(request, tmp_path_factory):
     return [json.loads((folder / f"{number}.json").read_text()) for number in range(count)]
 
 
+def assert_shards_make(expected, shards):
+    covered = np.zeros(expected.shape, bool)
+    for bounds, values in shards:
+        index = tuple(slice(*bound) for bound in bounds)
+        assert values == expected[index].tolist()
+        covered[index] = True
+    assert covered.all()
+
+
 @pytest.mark.parametrize("layout", host.LAYOUTS)
 def test_global_batches_are_those_of_one_plain_process(results, layout):
     for kind, loader in host.loaders():
@@ -40,12 +49,28 @@ def test_global_batches_are_those_of_one_plain_process(results, layout):
         assert [len(steps) for steps in runs] == [host.STEPS] * len(results)
         for step in range(host.STEPS):
             for leaf, expected in enumerate(jax.tree.leaves(loader.host_batch(step))):
-                covered = np.zeros(expected.shape, bool)
-                for bounds, values in (shard for steps in runs for shard in steps[step][leaf]):
-                    index = tuple(slice(*bound) for bound in bounds)
-                    assert values == expected[index].tolist()
-                    covered[index] = True
-                assert covered.all()
+                assert_shards_make(expected, (shard for steps in runs for shard in steps[step][leaf]))
+
+
+def test_global_stacks_are_those_of_one_plain_process(results):
+    for kind, loader in host.loaders():
+        stacks = [jax.tree.leaves(stack) for stack in jax.device_get(list(loader.stacked(2)))]
+        runs = [result[f"stacks/{kind}"] for result in results]
+        assert [len(run) for run in runs] == [len(stacks)] * len(results)
+        for number, leaves in enumerate(stacks):
+            for leaf, expected in enumerate(leaves):
+                assert_shards_make(expected, (shard for run in runs for shard in run[number][leaf]))
+
+
+def test_a_process_that_holds_none_of_the_devices_gets_arrays_without_shards(results):
+    for kind, loader in host.loaders():
+        for leaf, expected in enumerate(jax.tree.leaves(jax.device_get(loader.batch(0)))):
+            shapes, dtypes, shards = zip(
+                *(result[f"two devices/{kind}"][leaf] for result in results), strict=True
+            )
+            assert set(map(tuple, shapes)) == {expected.shape} and set(dtypes) == {str(expected.dtype)}
+            assert_shards_make(expected, (shard for own in shards for shard in own))
+            assert len(results) == 1 or shards[-1] == []
 
 
 @pytest.mark.parametrize("layout", host.LAYOUTS)

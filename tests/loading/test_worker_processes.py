@@ -1,0 +1,114 @@
+"""`DataLoader(processes=)`. Each iterator starts interpreters, so a test checks several things with one."""
+
+import dataclasses
+import os
+import subprocess
+import sys
+import threading
+import time
+
+import numpy as np
+import pytest
+
+import jaxloader as jl
+from tests.batches import assert_same, layouts, numbered
+
+pytestmark = pytest.mark.slow
+
+
+def is_running(pid):
+    try:
+        os.kill(pid, 0)
+    except ProcessLookupError:
+        return False
+    return True
+
+
+def assert_they_end(pids):
+    deadline = time.monotonic() + 20
+    while any(map(is_running, pids)) and time.monotonic() < deadline:
+        time.sleep(0.02)
+    assert pids and not any(map(is_running, pids))
+
+
+def test_batches_state_and_errors_are_those_of_threads():
+    class BadRowError(Exception):
+        def __init__(self, row, reason):
+            super().__init__(f"row {row} {reason}")
+
+    def transform(row, rng):
+        if row.inputs[0] == 42:
+            raise BadRowError(42, "is bad")
+        return row.replace(inputs=row.inputs + rng.integers(99, dtype=np.int32))
+
+    threads = jl.DataLoader(numbered(99), 8, epochs=1, transform=transform, sharding=layouts()["mesh"])
+    expected, found = iter(threads), iter(dataclasses.replace(threads, processes=2))
+    for step in [*range(13), 2, 3]:
+        expected.seek(step), found.seek(step)
+        if step != 5:
+            assert_same(next(found), next(expected))
+        else:
+            with pytest.raises(BadRowError, match="row 42 is bad") as caught:
+                next(found)
+            assert caught.value.__notes__ == ["Raised while loading step 5, index 42."]
+            expected.seek(6)
+        assert found.get_state() == expected.get_state()
+
+
+@pytest.mark.parametrize("ending", ["close", "delete"])
+def test_the_work_is_done_in_other_processes_which_end_with_the_iterator(ending):
+    loader = jl.DataLoader(range(99), 2, processes=1, transform=lambda row, rng: (row, os.getpid()))
+    stacks = iter(loader.stacked(3))
+    rows, pids = next(stacks)
+    assert rows.tolist() == [[0, 1], [2, 3], [4, 5]] and os.getpid() not in np.asarray(pids)
+    if ending == "close":
+        stacks.close()
+    else:
+        del stacks
+    assert_they_end(set(pids.ravel().tolist()))
+
+
+def test_a_worker_that_dies_gives_an_error_and_skips_no_step(tmp_path):
+    (fuse := tmp_path / "fuse").touch()
+
+    def transform(row, rng):
+        if row == 3 and fuse.exists():
+            fuse.unlink()
+            os._exit(7)
+        return row
+
+    batches = iter(jl.DataLoader(range(8), 1, epochs=1, processes=1, transform=transform))
+    seen = []
+    with pytest.raises(ChildProcessError, match=r"(?s)status 7.*No step was skipped"):
+        for batch in batches:
+            seen += batch.tolist()
+    assert batches.step == len(seen) <= 3
+    assert seen + [int(batch[0]) for batch in batches] == list(range(8))
+
+
+def test_data_that_cannot_be_pickled_is_named_and_skips_no_step():
+    lock = threading.Lock()
+    batches = iter(jl.DataLoader(range(9), 2, processes=1, transform=lambda row, rng: lock and row))
+    with pytest.raises(TypeError, match=r"cannot be pickled.*workers="):
+        next(batches)
+    assert batches.step == 0
+
+
+def test_a_script_needs_no_main_guard_and_may_exit_while_a_worker_is_busy(tmp_path):
+    (script := tmp_path / "train.py").write_text("""
+import dataclasses, os, time, jax, jaxloader as jl
+print("started", int(jax.numpy.ones(2).sum()))
+
+@dataclasses.dataclass
+class Row:
+    pid: int
+
+slow = lambda n, rng: time.sleep(999 * (n > 0)) or Row(os.getpid())
+batches = iter(jl.DataLoader(range(9), 1, processes=1, transform=slow))
+batch = next(batches)
+print(type(batch) is Row, batch.pid[0])
+""")
+    done = subprocess.run([sys.executable, script], capture_output=True, text=True, timeout=90, check=True)
+    *words, pid = done.stdout.split()
+    assert words == ["started", "2", "True"]
+    assert_they_end([int(pid)])

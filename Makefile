@@ -3,7 +3,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: demo test quick lint bench bench-text bench-levanter
+.PHONY: demo test quick lint accelerator bench bench-text bench-levanter
 
 demo: $(VENV)/.has-train
 	$(BIN)/python tools/pretrain.py $(ARGS)
@@ -19,6 +19,13 @@ lint: $(VENV)/.has-test
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 
+# Only your own JAX knows your accelerator, so this uses $(PYTHON) if jaxloader's dependencies are installed there.
+accelerator:
+	@if $(PYTHON) -c 'from jaxloader import *' 2>/dev/null; then python=$(PYTHON); \
+	else echo "$(PYTHON) cannot import jaxloader, so this runs in $(VENV), on CPU devices. To use an accelerator, run: pip install ."; \
+	$(MAKE) --no-print-directory $(VENV)/.has-hf && python=$(BIN)/python; fi && \
+	PYTHONPATH=. $$python tools/accelerator.py $(ARGS)
+
 bench: $(VENV)/.has-bench
 	$(BIN)/python tools/benchmark.py $(ARGS)
 
@@ -32,6 +39,8 @@ bench-levanter:
 	$(MAKE) $(VENV)-levanter/bin/pip VENV=$(VENV)-levanter
 	$(VENV)-levanter/bin/pip install --quiet --editable . marin-levanter==0.2.227.dev40316220070
 	$(VENV)-levanter/bin/python tools/benchmark.py levanter
+
+-include tools/trainers/trainers.mk
 
 $(VENV)/.has-%: pyproject.toml | $(BIN)/pip
 	$(BIN)/pip install --quiet --editable ".[$*]"

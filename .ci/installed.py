@@ -26,7 +26,7 @@ for arguments in (
 
 corpus = jl.load_tokens("corpus")
 assert jl.load_tokenizer("tokenizer.model").decode(corpus[:-1]) == Path(argparse.__file__).read_text()
-loader = jl.DataLoader(jl.TokenDataset(corpus, 16, 16), 8, sharding=jax.make_mesh((4,), ("data",)))
+loader = jl.DataLoader(jl.TokenDataset(corpus, 16, 16), 8, sharding=jax.sharding.Mesh(jax.devices(), "data"))
 x, y = next(iter(loader))
 assert len(x.devices()) == 4
 assert (np.ravel(x) == corpus[:128]).all() and (np.ravel(y) == corpus[1:129]).all()

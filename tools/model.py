@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 from flax import nnx
-from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 import jaxloader as jl
 
@@ -67,7 +67,7 @@ Learner = tuple[Transformer, nnx.Optimizer]
 
 def data_mesh() -> Mesh:
     """Every device along one axis, with the compiler left to shard all but the batch."""
-    return jax.make_mesh((jax.device_count(),), ("data",), axis_types=(AxisType.Auto,))
+    return Mesh(jax.devices(), "data")
 
 
 def make_learner(model: Transformer, mesh: Mesh, steps: int, peak_rate: float = 6e-3) -> Learner:

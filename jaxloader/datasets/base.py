@@ -1,9 +1,9 @@
-"""Sources, through which all rows reach a loader, and the public datasets that stand before them."""
+"""The `Source` protocol, through which every row reaches a loader, and the base class of the public datasets."""
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
-from typing import ClassVar, NamedTuple, Protocol
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any, ClassVar, NamedTuple, Protocol
 
 import jax
 import numpy as np
@@ -17,48 +17,53 @@ Fingerprint = Mapping[str, str | int | bool | None]
 
 
 class RowTokens(NamedTuple):
-    """The mean count in a row, both sides of a pair together. What cannot be known is None."""
+    """The mean number of real inputs and of learned labels in a row, or None if it is unknown.
+
+    Both sides of a pair count together.
+    """
 
     real: float | None
     learned: float | None
 
 
 class Source(Protocol):
-    """Numbered rows that never change. Tree thread may call it, and it pickles if its data does."""
+    """Numbered rows that never change. A source is thread-safe, and pickles if its data does."""
 
     def __len__(self) -> int: ...
 
     def rows(self, indices: np.ndarray, columns: Sequence[str] = ()) -> Rows:
-        """The rows at `indices` (int64, one axis, in range, perhaps none), in one vectorised read.
+        """Returns the rows at `indices`, in one vectorized read. `rows.py` describes the result.
 
-        The arrays are fresh and C-contiguous, and their names, widths and dtypes never vary, so a read of no
-        rows shows them. Each name in `columns` adds that column of the data to the part "columns": `[n]` where
-        a row is one example, and otherwise `[n, T]`, with 0 in the padding.
+        `indices` is a flat `int64` array, which is in range and may be empty. The arrays in the result are new and
+        C-contiguous. Their names, trailing shapes and dtypes are the same in every read.
+
+        Each name in `columns` adds that column of the data to the part "columns". It has the shape `[n]` if it has
+        one value for each row, and otherwise `[n, T, ...]`, with 0 in the padding.
         """
 
     def spans(self, index: int) -> tuple[Span, ...]:
-        """Where the row at `index` came from."""
+        """Returns where the row at `index` came from."""
 
     def fingerprint(self) -> Fingerprint:
-        """What decides the rows, under the names by which an error reports a difference.
+        """Returns what decides the rows, under the names by which a `StateError` reports a difference.
 
-        It is stored in iterator state, so its keys and the way that its values are computed never change.
+        Iterator states store it, so its keys and the way that its values are computed never change.
         """
 
     def row_tokens(self) -> RowTokens:
-        """The real inputs and learned labels in a row, without reading the rows."""
+        """Returns the mean numbers of tokens in a row, without reading the rows."""
 
     @property
-    def columns(self) -> Mapping[str, np.ndarray]:
-        """The data's own columns, whole: one number, boolean or text for each document or example."""
+    def columns(self) -> Mapping[str, Any]:
+        """The data's own columns: an array with one value for each document or example, or a `TokenColumn`."""
 
     @property
     def remote(self) -> bool:
-        """Whether a read waits for a network, so that several should be under way at once."""
+        """Whether a read waits for a network, so that several reads should run at once."""
 
 
 class RowDataset:
-    """An immutable dataset of rows of `context_len` tokens: the public face of a `Source`."""
+    """An immutable dataset of rows of `context_len` tokens. It is the public interface of a `Source`."""
 
     context_len: int
     _SETTINGS: ClassVar[tuple[str, ...]] = ("context_len", "pad_id")
@@ -68,7 +73,7 @@ class RowDataset:
 
     def __setattr__(self, name: str, value: object) -> None:
         if name in self._SETTINGS and name in vars(self):
-            raise AttributeError(f"{name} cannot change, since loaders rely on it. Make a new dataset.")
+            raise AttributeError(f"{name} cannot change, because loaders rely on it. Make a new dataset.")
         super().__setattr__(name, value)
 
     def __len__(self) -> int:
@@ -80,10 +85,18 @@ class RowDataset:
 
 
 def source_of(dataset: RowDataset) -> Source:
-    """The source behind one of our datasets."""
+    """Returns the source behind one of our datasets."""
     return dataset._source
 
 
-def form_of(source: Source, columns: Sequence[str] = ()) -> Rows:
-    """A read of no rows, which shows the names, widths and dtypes of every read."""
+def schema_of(source: Source, columns: Sequence[str] = ()) -> Rows:
+    """Reads zero rows, which shows the names, trailing shapes and dtypes of every read."""
     return source.rows(np.empty(0, np.int64), columns)
+
+
+def column_values(column: Any) -> Iterable[np.ndarray]:
+    """Returns the values of one of `Source.columns` as flat arrays, without loading a per-token column whole."""
+    return [column] if isinstance(column, np.ndarray) else column.scan()
+
+
+form_of = schema_of  # FORWARDER

@@ -1,37 +1,45 @@
-"""Several examples to a row."""
+"""Packs several examples into each row, by best-fit decreasing.
+
+Which examples share a row is a released format, which docs/reference/order.md specifies.
+"""
 
 from __future__ import annotations
 
+import bisect
 import dataclasses
 import hashlib
+from array import array
 from collections.abc import Iterator, Mapping, Sequence
 from functools import cached_property, reduce
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from jaxloader.corpus.runs import bounds_of, ranges
-from jaxloader.corpus.selection import Selection
+from jaxloader.corpus.ragged import bounds_of, fetch_if_remote, ranges, rows_with_runs
+from jaxloader.corpus.store import Selection
 from jaxloader.datasets.base import Fingerprint, RowTokens, source_of
-from jaxloader.datasets.best_fit import arrange
-from jaxloader.datasets.example_source import Examples, Stats, as_rows, mean_tokens
-from jaxloader.datasets.gathering import Slots, packed_rows
-from jaxloader.datasets.instruction import InstructionDataset
-from jaxloader.datasets.rows import Rows, named, narrowest, widen
+from jaxloader.datasets.example_base import ExampleDatasetBase
+from jaxloader.datasets.examples import SCAN_TOKENS, Examples, Stats, checked_ids, input_counts, label_columns
+from jaxloader.datasets.rows import Rows, bits_at, named, widen
 from jaxloader.spans import Span
 
-_SCAN_TOKENS = 2**20
+
+class PackedDataset(ExampleDatasetBase):
+    """The dataset that `pack` returns."""
 
 
-class PackedDataset(InstructionDataset):
-    """What `pack` returns."""
+def pack(dataset: ExampleDatasetBase) -> PackedDataset:
+    """Packs the examples of a fine-tuning dataset into fewer, fuller rows of the same length.
 
+    Each example appears once and whole, with the same inputs, labels and columns. Give the model `batch.positions`
+    and `attention_mask(batch)`, so that the examples in a row do not attend to each other.
 
-def pack(dataset: InstructionDataset) -> PackedDataset:
-    """The examples of an Alpaca, chat, preference or example dataset in fewer, fuller rows of the same length.
+    Args:
+        dataset: An `AlpacaDataset`, `ChatDataset`, `PreferenceDataset` or `ExampleDataset`, or the result of
+            `concat`. Pairs are packed by their longer side, and segment `k` of both sides is the same pair.
 
-    Each example appears once, whole, with the inputs and labels that it had unpacked. Give the model
-    `batch.positions` and `attention_mask(batch)`, so that the examples of a row do not see each other. Pairs are
-    packed by their longer side, and segment `k` of both sides is one pair.
+    Returns:
+        A dataset whose rows have `segment_ids` and `positions`.
 
     >>> from jaxloader import ExampleDataset
     >>> records = [{"input_ids": [1, 2, 3]}, {"input_ids": [4, 5, 6, 7]}]
@@ -41,95 +49,237 @@ def pack(dataset: InstructionDataset) -> PackedDataset:
     """
     if isinstance(dataset, PackedDataset):
         return dataset
-    if not (isinstance(dataset, InstructionDataset) and isinstance(examples := source_of(dataset), Examples)):
+    if not (isinstance(dataset, ExampleDatasetBase) and isinstance(examples := source_of(dataset), Examples)):
         raise TypeError(
             f"pack takes an AlpacaDataset, ChatDataset, PreferenceDataset or ExampleDataset, not "
-            f"{type(dataset).__name__}. Wrap a corpus or tokenized records in ExampleDataset; the rows of a "
-            "TokenDataset are full already."
+            f"{type(dataset).__name__}. Wrap a corpus or tokenized records in ExampleDataset. The rows of a "
+            "TokenDataset are already full."
         )
-    if examples.prompts_only:
-        raise TypeError("Prompts cannot be packed, since generation goes on from the end of each row.")
+    if examples.kind == "prompts":
+        raise TypeError("Prompts cannot be packed, because generation continues from the end of each row.")
     width = examples.context_len
-    sizes = (np.diff(side.bounds).astype(narrowest(width + 1)) for side in examples.sides)
-    lengths = _room(examples, reduce(np.maximum, sizes))
-    order, bounds = arrange(lengths, width)
-    # Examples without inputs need no tail, and any number of them fit in a row.
-    counts = (
-        np.diff(bounds) if lengths.all() else np.add.reduceat(lengths[order] > 0, bounds[:-1], dtype=np.int32)
+    dtype = np.uint16 if width + 1 < 2**16 else np.int32  # A corpus may have 100M documents.
+    lengths = _space_needed(
+        examples, reduce(np.maximum, (np.diff(s.bounds).astype(dtype) for s in examples.sides))
     )
-    most = counts.max(initial=1)
-    return PackedDataset(PackedRows(examples, order, bounds, int(most)))
+    order, bounds = _arrange(lengths, width)
+    segments = np.diff(bounds)
+    if not lengths.all():  # Any number of examples without inputs fit in a row, and they make no segment.
+        segments = np.add.reduceat(lengths[order] > 0, bounds[:-1], dtype=np.int32)
+    return PackedDataset(PackedRows(examples, order, bounds, int(segments.max(initial=1))))
 
 
-def _room(examples: Examples, sizes: np.ndarray) -> np.ndarray:
-    """How many slots of a row examples of these sizes take. A pair's empty side takes one, to be a segment."""
+def _space_needed(examples: Examples, sizes: np.ndarray) -> np.ndarray:
+    """Returns how many positions examples with these numbers of ids take.
+
+    An empty side of a pair takes one, so that both sides have the same segments.
+    """
     return np.maximum(sizes, len(examples.sides)) - 1
 
 
-class PackedRows:
-    """Row `i` holds the examples `order[bounds[i] : bounds[i + 1]]`, of which at most `most` have inputs."""
+# Which examples share a row
 
-    def __init__(self, examples: Examples, order: np.ndarray, bounds: np.ndarray, most: int) -> None:
-        self.examples, self.order, self.bounds, self.most = examples, order, bounds, most
-        # Examples that are in memory anyway are laid out once, so that reading a row is a plain copy.
-        self._table = self._laid_out() if examples.in_memory else None
+
+def _arrange(lengths: np.ndarray, width: int) -> tuple[np.ndarray, np.ndarray]:
+    """Returns the examples' indices, row after row, and where each row begins and ends among them."""
+    order = _stable_argsort(width - lengths)
+    rows = _best_fit(np.sort(lengths)[::-1], width)
+    return order[_stable_argsort(rows)], bounds_of(np.bincount(rows))
+
+
+def _stable_argsort(keys: np.ndarray) -> np.ndarray:
+    """Sorts each key together with its index, which is faster than `argsort` once they outgrow the CPU's caches."""
+    both = keys.astype(np.uint64)
+    both <<= np.uint64(32)
+    both |= np.arange(len(keys), dtype=np.uint32)
+    both.sort()
+    return both.astype(np.uint32)
+
+
+def _best_fit(lengths: np.ndarray, width: int) -> np.ndarray:
+    """Returns a row for each of the descending `lengths`: the row with the least room that holds it.
+
+    Among rows with equal room, it takes the one that has had that room longest. A row that takes one example is
+    also the best fit for the next of the same length, until it is too full. So examples are placed in runs.
+    """
+    waiting: dict[int, array[int]] = {}  # The rows with each amount of room, oldest first.
+    rooms: list[int] = []  # The keys of `waiting`, ascending.
+    row_count = 0
+    visited = array("I")
+    visits: list[
+        tuple[int, int]
+    ] = []  # A count of rows in `visited`, and how many examples each of them takes.
+    for length, left in _runs_of_equal(lengths):
+        while left:
+            at = bisect.bisect_left(rooms, length)
+            room = rooms[at] if at < len(rooms) else width
+            each = min(left, room // length) if length else left
+            if at < len(rooms):
+                queue = waiting[room]
+                rows = queue[: left // each]
+                del queue[: len(rows)]
+                if not queue:
+                    del waiting[room], rooms[at]
+            else:
+                rows = array("I", range(row_count, row_count + left // each))
+                row_count += len(rows)
+            visited += rows
+            visits.append((len(rows), each))
+            left -= len(rows) * each
+            room -= length * each
+            if room not in waiting:
+                bisect.insort(rooms, room)
+            waiting.setdefault(room, array("I")).extend(rows)
+
+    counts, takes = np.array(visits, np.int64).reshape(-1, 2).T
+    return np.repeat(np.frombuffer(visited, np.uint32), np.repeat(takes, counts))
+
+
+def _runs_of_equal(lengths: np.ndarray) -> list[tuple[int, int]]:
+    """Returns each run of equal lengths, as the length and its count."""
+    if not len(lengths):
+        return []
+    bounds = np.concatenate([[0], np.flatnonzero(lengths[1:] != lengths[:-1]) + 1, [len(lengths)]])
+    return list(zip(lengths[bounds[:-1]].tolist(), np.diff(bounds).tolist(), strict=True))
+
+
+# Reading packed rows
+
+
+class _Layout(NamedTuple):
+    """Where each example lies in some packed rows."""
+
+    rows: np.ndarray
+    segments: np.ndarray
+    """How many examples come before it in its row."""
+    offsets: np.ndarray
+    """The position of its first input in the row."""
+    lengths: np.ndarray
+    row_lengths: np.ndarray
+    """For each row, how many inputs are not padding."""
+
+    @classmethod
+    def of(cls, lengths: np.ndarray, counts: np.ndarray) -> _Layout:
+        """Lays out examples of these `lengths` in rows of `counts` examples each. No count is 0."""
+        rows, firsts, bounds = (
+            np.repeat(np.arange(len(counts)), counts),
+            bounds_of(counts),
+            bounds_of(lengths),
+        )
+        row_bounds = bounds[firsts]
+        segments, offsets = np.arange(len(rows)) - firsts[rows], bounds[:-1] - row_bounds[rows]
+        return cls(rows, segments, offsets, lengths, np.diff(row_bounds))
+
+    def broadcast(self, values: np.ndarray, width: int) -> np.ndarray:
+        """Returns `[rows, width]`, with each example's value at all its positions, and 0 in the padding."""
+        ends = self.rows.searchsorted(np.arange(len(self.row_lengths)), "right")
+        repeats = np.insert(self.lengths, ends, width - self.row_lengths)
+        return np.repeat(np.insert(values, ends, 0), repeats).reshape(len(self.row_lengths), width)
+
+
+class PackedRows:
+    """The `Source` of a packed dataset. Row `i` holds the examples `order[bounds[i] : bounds[i + 1]]`."""
+
+    def __init__(self, examples: Examples, order: np.ndarray, bounds: np.ndarray, max_segments: int) -> None:
+        self.examples, self.order, self.bounds, self.max_segments = examples, order, bounds, max_segments
+        # If the examples are in memory anyway, all rows are assembled once, and reading one is a plain copy.
+        self._table = self._assemble_all() if examples.in_memory else None
 
     def __len__(self) -> int:
         return len(self.bounds) - 1
 
     @property
-    def columns(self) -> Mapping[str, np.ndarray]:
+    def columns(self) -> Mapping[str, Any]:
         return self.examples.columns
 
     @property
     def remote(self) -> bool:
         return self.examples.remote
 
+    def select(self, indices: np.ndarray) -> PackedRows:
+        members, counts = self._members(indices)
+        examples = self.examples.select(members)
+        return PackedRows(examples, np.arange(len(members)), bounds_of(counts), self.max_segments)
+
+    def locate(self, examples: np.ndarray, side: int = 0) -> tuple[np.ndarray, np.ndarray]:
+        """Returns the row of each of these examples, and the position of its first input in that row."""
+        layout = self._layout(self.examples.sides[side], self.order.astype(np.int64), np.diff(self.bounds))
+        slots = np.empty(len(self.order), np.int64)
+        slots[self.order] = np.arange(len(self.order))
+        return layout.rows[slots[examples]], layout.offsets[slots[examples]]
+
+    def rows(self, indices: np.ndarray, columns: Sequence[str] = ()) -> Rows:
+        if self._table is None:
+            rows = self._assemble(indices)
+        else:
+            rows = {name: column.take(indices, axis=0) for name, column in self._table.items()}
+        return rows | named("columns", self._read_columns(indices, columns)) if columns else rows
+
+    def _read_columns(self, indices: np.ndarray, names: Sequence[str]) -> Rows:
+        members, counts = self._members(indices)
+        layout, width = self._layout(self.examples.sides[0], members, counts), self.examples.context_len
+        places, columns = layout.rows * width + layout.offsets, {}
+        for name in names:
+            if name in self.examples.token_columns:
+                columns[name] = self.examples.token_columns[name].gather(
+                    members, places, (len(indices), width)
+                )
+            else:
+                columns[name] = layout.broadcast(self.columns[name][members], width)
+        return columns
+
     def _members(self, indices: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """The examples of these rows in turn, and how many each row has."""
+        """Returns the examples of these rows in turn, and how many each row has."""
         firsts = self.bounds[indices]
         counts = self.bounds[1:][indices] - firsts
         return self.order[ranges(firsts, counts)].astype(np.int64), counts
 
-    def select(self, indices: np.ndarray) -> PackedRows:
+    def _layout(self, side: Selection, members: np.ndarray, counts: np.ndarray) -> _Layout:
+        return _Layout.of(_space_needed(self.examples, side.lengths(members)), counts)
+
+    def _assemble(self, indices: np.ndarray) -> Rows:
         members, counts = self._members(indices)
-        return PackedRows(
-            self.examples.select(members), np.arange(len(members)), bounds_of(counts), self.most
+        self.examples.verify(members)
+        return self.examples.join_sides(
+            [self._assemble_side(s, members, counts) for s in self.examples.sides]
         )
 
-    def rows(self, indices: np.ndarray, columns: Sequence[str] = ()) -> Rows:
-        if self._table is None:
-            rows = self._gathered(indices)
-        else:
-            rows = {name: column.take(indices, axis=0) for name, column in self._table.items()}
-        if not columns:
-            return rows
-        members, counts = self._members(indices)
-        slots, width = self._slots(self.examples.sides[0], members, counts), self.examples.context_len
-        return rows | named(
-            "columns", {name: slots.spread(self.columns[name][members], width) for name in columns}
-        )
+    def _assemble_side(self, side: Selection, members: np.ndarray, counts: np.ndarray) -> Rows:
+        layout, count, width = self._layout(side, members, counts), len(counts), self.examples.context_len
+        starts, sizes = side.starts[members], side.lengths(members)
+        lengths, places = input_counts(sizes), layout.rows * width + layout.offsets
+        id_places = places + layout.rows  # A row of ids is one wider than a row of inputs.
+        array, local_starts = fetch_if_remote(side.files.ids, starts, sizes)
+        ids = rows_with_runs(array, local_starts, lengths, id_places, (count, width + 1))
+        ids.put(id_places[layout.lengths > lengths], 0)  # The input that stands for an empty side of a pair.
+        # An example's last id is a label and no input, so it has no place in `ids`.
+        filled, tails = np.flatnonzero(lengths), np.zeros((count, self.max_segments), side.dtype)
+        last_ids = array.windows((local_starts + lengths)[filled], 1)[:, 0]
+        tails[layout.rows[filled], layout.segments[filled]] = last_ids
+        present = np.flatnonzero(layout.lengths)
+        return {
+            "ids": checked_ids(ids, side, members, layout.rows),
+            "tails": checked_ids(tails, side, members, layout.rows),
+            "ends": bits_at(
+                layout.rows[present], (layout.offsets + layout.lengths - 1)[present], (count, width)
+            ),
+            "length": layout.row_lengths.astype(np.int32),
+            "pad": np.full(count, self.examples.pad_id, np.int32),
+            **label_columns(side, starts, lengths, places, (count, width)),
+        }
 
-    def _slots(self, side: Selection, members: np.ndarray, counts: np.ndarray) -> Slots:
-        return Slots.of(_room(self.examples, side.lengths(members)), counts)
-
-    def _gathered(self, indices: np.ndarray) -> Rows:
-        members, counts = self._members(indices)
-        shape = self.most, self.examples.context_len, self.examples.pad_id
-        return as_rows(
-            [
-                packed_rows(side, members, self._slots(side, members, counts), *shape)
-                for side in self.examples.sides
-            ]
-        )
-
-    def _laid_out(self) -> Rows:
-        form = self._gathered(np.empty(0, np.int64))
-        table = {name: np.empty((len(self), *none.shape[1:]), none.dtype) for name, none in form.items()}
-        for indices in self._portions():
-            for name, column in self._gathered(indices).items():
+    def _assemble_all(self) -> Rows:
+        schema = self._assemble(np.empty(0, np.int64))
+        table = {name: np.empty((len(self), *empty.shape[1:]), empty.dtype) for name, empty in schema.items()}
+        for indices in self._scan():
+            for name, column in self._assemble(indices).items():
                 table[name][indices] = column
         return table
+
+    def _scan(self) -> Iterator[np.ndarray]:
+        """Yields the indices of all rows, in groups that are small to read."""
+        step = max(1, SCAN_TOKENS // self.examples.context_len)
+        return (np.arange(start, min(start + step, len(self))) for start in range(0, len(self), step))
 
     def spans(self, index: int) -> tuple[Span, ...]:
         members = self.order[self.bounds[index] : self.bounds[index + 1]].tolist()
@@ -138,30 +288,24 @@ class PackedRows:
     @cached_property
     def stats(self) -> Stats:
         stats = self.examples.stats
-        slots = len(self) * self.examples.context_len * len(self.examples.sides)
-        return dataclasses.replace(stats, rows=len(self), fill=stats.tokens / max(1, slots))
+        positions = len(self) * self.examples.context_len * len(self.examples.sides)
+        return dataclasses.replace(stats, rows=len(self), fill=stats.tokens / max(1, positions))
 
     def row_tokens(self) -> RowTokens:
-        return mean_tokens(self.stats)
+        return self.stats.per_row()
 
     def fingerprint(self) -> Fingerprint:
-        return self.examples.identity(self._content_hash, packed=True)
+        return self.examples.fingerprint_with(self._content_hash, packed=True)
 
     @cached_property
     def _content_hash(self) -> str:
-        """A released format."""
-        if self.examples.of_records and len(self.examples.sides) == 1:
+        """States store this hash, so the way that it is computed is fixed."""
+        if self.examples.from_records and len(self.examples.sides) == 1:
             hashes = [hashlib.sha256() for _ in range(3)]
-            for batch in map(widen, map(self.rows, self._portions())):
-                for digest, array in zip(
-                    hashes, (batch.inputs, batch.labels, batch.segment_ids), strict=True
-                ):
-                    digest.update(np.ascontiguousarray(array, "<i4").data)
+            for batch in map(widen, map(self.rows, self._scan())):
+                for digest, leaf in zip(hashes, (batch.inputs, batch.labels, batch.segment_ids), strict=True):
+                    digest.update(np.ascontiguousarray(leaf, "<i4").data)
             return hashlib.sha256(b"".join(digest.digest() for digest in hashes)).hexdigest()[:16]
         digest = hashlib.sha256(self.order.astype("<u4").data)
         digest.update(self.bounds.astype("<i8").data)
         return f"{self.examples.content_hash}, rows {digest.hexdigest()[:16]}"
-
-    def _portions(self) -> Iterator[np.ndarray]:
-        step = max(1, _SCAN_TOKENS // self.examples.context_len)
-        return (np.arange(start, min(start + step, len(self))) for start in range(0, len(self), step))

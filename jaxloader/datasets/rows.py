@@ -1,19 +1,20 @@
-"""Rows in the narrow form in which they travel from a source to the devices, and the batch that they stand for.
+"""Rows in the compact form in which they travel from a source to the devices, and `widen`, which makes a batch of them.
 
-Rows are named columns: arrays whose first axis counts the rows. For `n` rows of `T` inputs these are:
+`Rows` is a dict of columns: arrays whose first axis counts the rows. For `n` rows of `T` inputs, these are:
 
-    ids      [n, T + 1]  Input `t` is `ids[t]`, and its label is `ids[t + 1]`. The only column that all rows have.
-    length   [n]         How many inputs are real. Whatever the other columns hold past them is ignored.
-    pad      [n]         With `length`: the input that stands in the padding.
-    learned  bits        The labels that are learned. Without it, all the real ones.
+    ids      [n, T + 1]  Input `t` is `ids[t]`, and its label is `ids[t + 1]`. This is the only required column.
+    length   [n]         How many inputs are not padding. What the other columns hold after them is ignored.
+    pad      [n]         With `length`: the id that fills the padding.
+    learned  bits        Which labels are learned. Without it, all but the padding are.
     ends     bits        The last input of each segment. With it, the batch has segment ids and positions.
-    tails    [n, K]      With `ends`: the label of the last input of each segment, of which a row has up to K.
+    tails    [n, K]      With `ends`: the label of each segment's last input. A row has up to K segments.
     labels   [n, T]      Every label, for data whose labels are not its next ids.
 
-Ids have any integer dtype of at most 32 bits, and fit in int32. "Bits" are what `bits` makes of `[n, T]` flags.
+Ids have any integer dtype of at most 32 bits, and fit in int32. "bits" are `[n, T]` flags, packed by `bits`.
 
-`named` puts a part's name before its columns. A pair has the parts "chosen" and "rejected", and a prompt the
-one part "prompt", with `ids`, `length` and `pad`. The part "columns" becomes `batch.columns` as it is.
+Columns can be grouped into parts, whose name and a dot come before theirs (see `named`). A pair has the parts "chosen"
+and "rejected". A prompt has the part "prompt", with `ids`, `length` and `pad`. The part "columns" becomes
+`batch.columns` unchanged.
 """
 
 from __future__ import annotations
@@ -31,52 +32,47 @@ from jaxloader.batch import IGNORE_INDEX, Batch, Pair, Prompts
 Rows = dict[str, Array]
 
 
-def narrowest(largest: int) -> np.dtype:
-    """The dtype for values up to `largest`, with one more to spare."""
-    return np.dtype(np.uint16 if largest < 2**16 - 1 else np.int32)
-
-
 def bits(flags: Array) -> Array:
-    """Flags `[n, T]` as bytes `[n, ceil(T / 8)]`: flag `t` is bit `t % 8` of byte `t // 8`."""
+    """Packs flags `[n, T]` into bytes `[n, ceil(T / 8)]`. Flag `t` is bit `t % 8` of byte `t // 8`."""
     return flags.__array_namespace__().packbits(flags, axis=-1, bitorder="little")
 
 
 def bits_at(rows: np.ndarray, places: np.ndarray, shape: tuple[int, int]) -> np.ndarray:
-    """The `bits` of flags of this shape that are set at `[rows, places]` alone. No place may come twice."""
+    """Returns the `bits` of flags of this shape that are set only at `[rows, places]`, which must be distinct."""
     packed = np.zeros((shape[0], -(-shape[1] // 8)), np.uint8)
     masks = np.uint8(1) << (places.astype(np.uint8) & 7)
-    np.add.at(packed.reshape(-1), rows * packed.shape[1] + (places >> 3), masks)  # Quicker than bitwise_or.
+    np.add.at(packed.reshape(-1), rows * packed.shape[1] + (places >> 3), masks)  # Faster than bitwise_or.
     return packed
 
 
 def named(name: str, columns: Mapping[str, Array]) -> Rows:
-    """The columns as the part `name` of some rows. Join parts with `|`."""
+    """Returns the columns as the part `name`. Combine parts with `|`."""
     return {f"{name}.{key}": column for key, column in columns.items()}
 
 
 def part(rows: Rows, name: str) -> Rows:
-    """The columns that `named` put under `name`."""
+    """Returns the columns that `named` put under `name`."""
     return {key[len(name) + 1 :]: column for key, column in rows.items() if key.startswith(f"{name}.")}
 
 
 def sides(rows: Rows) -> tuple[str, ...]:
-    """What stands before the name of each column of ids: nothing, "prompt.", or "chosen." and "rejected."."""
+    """Returns the prefix of each column of ids: "", or "prompt.", or "chosen." and "rejected."."""
     return tuple(side for side in ("", "prompt.", "chosen.", "rejected.") if f"{side}ids" in rows)
 
 
 def width(rows: Rows) -> int:
-    """How many inputs a row has, padding included."""
+    """Returns how many inputs a row has, including padding."""
     return rows[f"{sides(rows)[0]}ids"].shape[-1] - 1
 
 
 def lengths(rows: Rows, side: str) -> np.ndarray:
-    """How many inputs of each row's side are real."""
+    """Returns how many inputs on this side of each row are not padding."""
     given = rows.get(f"{side}length")
     return np.full(len(rows[f"{side}ids"]), width(rows), np.int32) if given is None else given
 
 
 def widen(rows: Rows) -> Tree:
-    """The `Batch`, `Pair` or `Prompts` that the rows stand for, in fresh NumPy arrays or traced JAX ones."""
+    """Expands compact rows into a `Batch`, `Pair` or `Prompts`. It works on NumPy arrays and under `jax.jit`."""
     columns = dict(sorted(part(rows, "columns").items())) or None
     if "ids" in rows:
         return _batch(rows, columns)
@@ -103,7 +99,7 @@ def _batch(rows: Rows, columns: Rows | None) -> Batch:
         inputs = xp.where(real, inputs, rows["pad"].astype(np.int32)[:, None])
         labels = xp.where(real, labels, IGNORE_INDEX)
         if "ends" in rows:
-            segment_ids, positions = segment_ids * real, positions * real
+            segment_ids, positions = xp.where(real, segment_ids, 0), xp.where(real, positions, 0)
     return Batch(inputs, labels, segment_ids=segment_ids, positions=positions, columns=columns)
 
 
@@ -117,7 +113,7 @@ def _prompts(rows: Rows, columns: Rows | None) -> Prompts:
 
 
 def _take(values: Array, places: Array) -> Array:
-    """`values[row, places[row, t]]`, for places that are in range."""
+    """Returns `values[row, places[row, t]]`. The places must be in range."""
     if isinstance(values, np.ndarray):
         return np.take_along_axis(values, places, 1)
     return jnp.take_along_axis(values, places.astype(np.uint32), 1, mode="promise_in_bounds")
@@ -131,7 +127,7 @@ def _flags(packed: Array, count: int) -> Array:
 
 
 def _segments(ends: Array, count: int) -> tuple[Array, Array]:
-    """Segment ids and positions, from the bits that end segments."""
+    """Returns segment ids and positions, given the bits that mark where segments end."""
     if isinstance(ends, np.ndarray):
         begins = np.ones((len(ends), count), bool)
         begins[:, 1:] = _flags(ends, count - 1)
@@ -159,7 +155,7 @@ def _segments(ends: Array, count: int) -> tuple[Array, Array]:
 
 
 def _words(packed: Array) -> Array:
-    """Bits as `uint32 [n, words, 1]`."""
+    """Returns packed bits as `uint32 [n, words, 1]`."""
     padded = jnp.pad(packed, ((0, 0), (0, -packed.shape[1] % 4)))
     words = lax.bitcast_convert_type(padded.reshape(len(packed), -1, 4), np.uint32)
     # Without the barrier, XLA joins the four bytes again for each token, and widens three times as slowly.
@@ -171,35 +167,43 @@ def _bit_numbers() -> Array:
 
 
 def _by_token(values: Array, count: int) -> Array:
-    """`[n, words, 32]` as `[n, count]`."""
+    """Reshapes `[n, words, 32]` to `[n, count]`."""
     return values.reshape(len(values), -1)[:, :count]
 
 
-def common_form(forms: Sequence[Rows]) -> Rows:
-    """No rows, with the columns, widths and dtypes that can hold the rows of each of `forms`."""
+def common_schema(schemas: Sequence[Rows]) -> Rows:
+    """Returns zero rows whose columns, shapes and dtypes can hold the rows of each of `schemas`."""
     common = {}
-    for name in dict.fromkeys(name for form in forms for name in form):
-        columns = [form[name] for form in forms if name in form]
+    for name in dict.fromkeys(name for schema in schemas for name in schema):
+        columns = [schema[name] for schema in schemas if name in schema]
+        if len({column.shape[2:] for column in columns}) > 1:
+            shapes = " and ".join(dict.fromkeys(str(column.shape[2:]) for column in columns))
+            raise ValueError(
+                f"The column {name.removeprefix('columns.')!r} must have the same shape for a token in every "
+                f"source, but it has {shapes}. Use with_columns to give it one shape."
+            )
         dtype = functools.reduce(np.promote_types, (column.dtype for column in columns))
         is_id = name.rpartition(".")[2] in ("ids", "labels", "tails") and not name.startswith("columns.")
-        if is_id and (dtype.itemsize > 4 or name.endswith("labels")):  # It holds any id, and IGNORE_INDEX.
-            dtype = np.dtype(np.int32)
+        if is_id and (dtype.itemsize > 4 or name.endswith("labels")):
+            dtype = np.dtype(np.int32)  # It holds any id, and IGNORE_INDEX.
         common[name] = np.empty(max(column.shape for column in columns), dtype)
     return common
 
 
-def conformed(rows: Rows, form: Rows) -> Rows:
-    """The same rows with the columns and widths of a `common_form`. The dtypes stay as they are."""
+def conform(rows: Rows, schema: Rows) -> Rows:
+    """Returns the same rows with the columns and shapes of a `common_schema`. Their dtypes stay as they are."""
     rows, count = dict(rows), len(next(iter(rows.values())))
     for side in sides(rows):
-        if f"{side}labels" in form and f"{side}labels" not in rows:
+        if f"{side}labels" in schema and f"{side}labels" not in rows:
             rows[f"{side}labels"] = _batch(part(rows, side[:-1]) if side else rows, None).labels
-    for name, model in form.items():
-        shape = (count, *model.shape[1:])
+    for name, empty in schema.items():
+        shape = (count, *empty.shape[1:])
         if name not in rows:
-            neutral = {"learned": 255, "length": width(form)}.get(name.rpartition(".")[2], 0)
-            rows[name] = np.full(shape, neutral, model.dtype)
-        elif rows[name].ndim < model.ndim:  # One value a row, beside a source with one a token.
+            neutral = {"learned": 255, "length": width(schema)}.get(name.rpartition(".")[2], 0)
+            rows[name] = np.full(shape, neutral, empty.dtype)
+        elif (
+            rows[name].ndim < empty.ndim
+        ):  # It has a value for each row here, and for each token in another source.
             real = np.arange(shape[1]) < lengths(rows, sides(rows)[0])[:, None]
             rows[name] = np.where(real, rows[name][:, None], rows[name].dtype.type(0))
         elif rows[name].shape != shape:
@@ -207,10 +211,15 @@ def conformed(rows: Rows, form: Rows) -> Rows:
     return rows
 
 
-def filled(rows: Rows, count: int, pad_id: int) -> Rows:
-    """The same rows, and then rows of nothing but padding, up to `count`."""
+def pad_rows(rows: Rows, count: int, pad_id: int) -> Rows:
+    """Appends rows that hold only padding, to make `count` rows."""
     rows = rows | {f"{side}length": lengths(rows, side) for side in sides(rows)}
     longer = {name: np.zeros((count, *column.shape[1:]), column.dtype) for name, column in rows.items()}
     for name, column in rows.items():
         longer[name][: len(column)] = column
     return longer | {f"{side}pad": np.full(count, pad_id, np.int32) for side in sides(rows)}
+
+
+common_form = common_schema  # FORWARDER
+conformed = conform  # FORWARDER
+filled = pad_rows  # FORWARDER

@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Mapping, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 
 from jaxloader.arguments import INT32_MAX
-from jaxloader.datasets.base import Source
+from jaxloader.datasets.base import Source, column_values
 from jaxloader.datasets.rows import Rows, lengths, named, sides
 from jaxloader.sampling.keys import halves, row_keys
 from jaxloader.sampling.plan import FILLER, Draw, Plan
@@ -30,7 +30,7 @@ class ColumnChoice(NamedTuple):
         return tuple(self.dtypes)
 
     def from_draw(self, plan: Plan, draw: Draw) -> Rows:
-        """The columns that depend only on which rows are drawn. The arrays of `draw` have one axis."""
+        """Returns the columns that depend only on which rows are drawn. The arrays of `draw` have one axis."""
         real, columns = draw.source != FILLER, {}
         if "source" in self.own:
             columns["source"] = draw.source.astype(np.int32)
@@ -42,13 +42,13 @@ class ColumnChoice(NamedTuple):
         return named("columns", columns)
 
     def from_data(self, rows: Rows) -> Rows:
-        """The data's columns in `rows`, cast to the dtypes that they have in a batch."""
+        """Returns the data's columns in `rows`, cast to the dtypes that they have in a batch."""
         return {
             key: rows[key].astype(dtype, copy=False) for key, dtype in named("columns", self.dtypes).items()
         }
 
     def from_rows(self, rows: Rows) -> Rows:
-        """The columns that depend on the content of the rows: the data's, and "length"."""
+        """Returns the columns that depend on the content of the rows: the data's, and "length"."""
         if "length" not in self.own:
             return self.from_data(rows)
         length = np.sum([lengths(rows, side) for side in sides(rows)], 0, np.int32)
@@ -94,7 +94,7 @@ def _batch_dtype(name: str, sources: Mapping[str, Source]) -> np.dtype:
                 f"The column {name!r} of {_describe(label, sources)} holds text, which cannot go into a batch. Ask "
                 f"for 'index', and look it up on the host: data.columns[{name!r}][index]."
             )
-    dtype = np.result_type(*arrays.values())
+    dtype = np.result_type(*(array.dtype for array in arrays.values()))
     if dtype.kind == "f" and all(array.dtype.kind != "f" for array in arrays.values()):
         dtype = np.dtype(np.int64)  # NumPy promotes uint64 and a signed type to a float.
     dtype = np.dtype(jax.dtypes.canonicalize_dtype(dtype))
@@ -107,14 +107,17 @@ def _batch_dtype(name: str, sources: Mapping[str, Source]) -> np.dtype:
     return dtype
 
 
-def _value_out_of_range(array: np.ndarray, dtype: np.dtype) -> np.number | None:
+def _value_out_of_range(column: Any, dtype: np.dtype) -> np.number | None:
     """Returns a value that `dtype` cannot hold, if there is one. Floats may be rounded, but not to infinity."""
-    if np.can_cast(array.dtype, dtype):
+    if np.can_cast(column.dtype, dtype):
         return None
-    with np.errstate(over="ignore", invalid="ignore"):
-        cast = array.astype(dtype)
-    wrong = np.isinf(cast) != np.isinf(array) if array.dtype.kind == "f" else cast != array
-    return array.flat[wrong.argmax()] if wrong.any() else None
+    for array in column_values(column):
+        with np.errstate(over="ignore", invalid="ignore"):
+            cast = array.astype(dtype)
+        wrong = np.isinf(cast) != np.isinf(array) if array.dtype.kind == "f" else cast != array
+        if wrong.any():
+            return array.flat[wrong.argmax()]
+    return None
 
 
 def _describe(label: str, sources: Mapping[str, Source]) -> str:

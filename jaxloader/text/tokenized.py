@@ -1,59 +1,91 @@
-"""Records that hold ids already."""
+"""The recipe for records that already hold token ids."""
 
 import itertools
+from typing import NamedTuple
 
 import numpy as np
 
 from jaxloader.arguments import IGNORE_INDEX, INT32_MAX, first_outside
 from jaxloader.errors import DataError
-from jaxloader.records import nested
+from jaxloader.records import parse_nested
 from jaxloader.terminal import counted
 from jaxloader.text.fields import Fields, Record
 from jaxloader.text.marked import Sequences
 from jaxloader.text.recipe import Recipe
 from jaxloader.text.schemas import MASKS, PROMPT_ENDS
 
-Example = tuple[np.ndarray, np.ndarray]
-"""Ids and labels, unshifted and in int32."""
-
 _SHIFTED = (
     "The labels of {records} are the next ids, so they seem to be shifted already, and are now shifted twice. "
-    "Save each label at the place of its own id."
+    "Store each label at the position of its own id."
+)
+_UNRELATED = (
+    "The labels of {records} are not their input ids, as in data for an encoder-decoder model such as T5. They are "
+    "learned as next-token labels of those inputs. For a causal model, append the target to 'input_ids' and set the "
+    "labels before it to -100. For an encoder-decoder model, pass the records to DataLoader directly."
 )
 _PROMPT_LEARNED = (
     "In {records} a field says where the prompt ends, but there is no mask, so the prompts are learned. Add a "
     "'loss_mask' that is 0 on the prompt."
 )
 _WEIGHTED = (
-    "The masks of {records} hold numbers above 1, which count as 1: a token is learned whole or not at all. Save "
-    "0s and 1s."
+    "The masks of {records} hold numbers above 1, which count as 1: a token is learned whole or not at all. Store "
+    "0s and 1s, and put weights into a field of their own, for keep=."
 )
-_NEGATIVE = {"labels": IGNORE_INDEX, "position_ids": -1}
-"""The negative number that a field may hold. The usual formula gives padding on the left the position -1."""
+_ALLOWED_NEGATIVE = {"labels": IGNORE_INDEX, "position_ids": -1}
+"""The one negative number that a field may hold. The usual formula gives left padding the position -1."""
+_BOUNDARY_LISTS = ("seq_lengths", "cu_seqlens")
+
+
+class Example(NamedTuple):
+    """One example of a record, with unshifted `int32` ids and labels."""
+
+    ids: np.ndarray
+    labels: np.ndarray
+    positions: np.ndarray | None = None
+    """Where each id lies in the record, or None if the example is the whole record."""
+    record_length: int = 0
+    """With `positions`: how many ids the record has, including padding."""
+
+    def own_values(self, by_label: np.ndarray) -> np.ndarray:
+        """Returns this example's part of an array that has an entry for each label of the record, or is empty."""
+        return by_label if self.positions is None or not len(by_label) else by_label[self.positions[1:] - 1]
+
+
+def learned_labels(examples: list[Example]) -> np.ndarray:
+    """Returns, for each id but the first of the record that gave these examples, whether it is learned."""
+    if examples[0].positions is None:
+        return examples[0].labels[1:] >= 0
+    learned = np.zeros(examples[0].record_length, bool)
+    for _, labels, positions, _ in examples:
+        learned[positions[1:]] = labels[1:] >= 0  # type: ignore[index]
+    return learned[1:]
 
 
 class TokenizedRecipe(Recipe[Example]):
+    """Reads `input_ids`, and the labels, masks and boundaries beside them."""
+
     def __init__(self, fields: Fields) -> None:
         self.fields = fields
 
     def read(self, record: Record) -> tuple[list[Example], bytes]:
-        examples = _examples(record)
-        parts = [part for ids, labels in examples for part in ([len(ids)], ids, labels)]
+        examples = _read_examples(record)
+        parts = [part for ids, labels, *_ in examples for part in ([len(ids)], ids, labels)]
         return examples, np.concatenate(parts, dtype="<i4").tobytes()
 
     def encode(self, items: list[Example]) -> list[Sequences]:
-        ids, labels = map(np.concatenate, zip(*items, strict=True))
-        return [Sequences(ids, marks_of(ids, labels), np.array([len(ids) for ids, _ in items]))]
+        ids = np.concatenate([item.ids for item in items])
+        labels = np.concatenate([item.labels for item in items])
+        return [Sequences(ids, encode_labels(ids, labels), np.array([len(item.ids) for item in items]))]
 
     def encode_prompts(self, items: list[Example]) -> list[np.ndarray]:
         # The first id is never a label, so it is always part of the prompt.
-        return [ids[: max(1, np.append(labels >= 0, True).argmax())] for ids, labels in items]
+        return [item.ids[: max(1, np.append(item.labels >= 0, True).argmax())] for item in items]
 
 
-def marks_of(ids: np.ndarray, labels: np.ndarray) -> np.ndarray:
-    """A mask that holds these labels: 0 for one that is negative, and else `1 + (label ^ id)`.
+def encode_labels(ids: np.ndarray, labels: np.ndarray) -> np.ndarray:
+    """Stores labels in a mask, as 0 for a label that is not learned and otherwise `1 + (label ^ id)`.
 
-    That is the usual mask of 0s and 1s, unless a label differs from its id.
+    Unless some label differs from its id, that is the usual mask of 0s and 1s.
     """
     learned = labels >= 0
     if (learned == (labels == ids)).all():
@@ -61,82 +93,96 @@ def marks_of(ids: np.ndarray, labels: np.ndarray) -> np.ndarray:
     return ((labels ^ ids).astype(np.uint32) + 1) * learned
 
 
-def _examples(record: Record) -> list[Example]:
-    arrays = {name: _integers(record, name) for name in record.names()}
+def decode_labels(ids: np.ndarray, mask: np.ndarray) -> np.ndarray:
+    """Undoes `encode_labels`. The result means nothing where `mask` is 0."""
+    return ids.astype(np.int32) ^ (mask - 1).astype(np.int32)
+
+
+def _read_examples(record: Record) -> list[Example]:
+    arrays = {name: _read_integers(record, name) for name in record.names()}
     if (ids := arrays.get("input_ids")) is None:
         raise record.incomplete("input_ids")
     for name, array in arrays.items():
-        if len(array) != len(ids) and name not in ("seq_lengths", "cu_seqlens"):
+        if len(array) != len(ids) and name not in _BOUNDARY_LISTS:
             raise DataError(
                 f"{record.place}: the field {record.keys_of(name)[0]!r} has {counted(len(array), 'item')}, but "
                 f"'input_ids' has {len(ids):,}. They must match one for one, unshifted."
             )
     labels = arrays.get("labels", ids)
-    if labels is not ids and _look_shifted(ids, labels):
-        record.note(_SHIFTED)
+    if labels is not ids and (note := _label_mistake(ids, labels)):
+        record.note(note)
     for name in arrays.keys() & MASKS:
         labels = np.where(arrays[name], labels, np.int32(IGNORE_INDEX))
-        if arrays[name].max(initial=0) > 1:
+        if arrays[name].dtype != bool and arrays[name].max(initial=0) > 1:
             record.note(_WEIGHTED)
     if labels is ids and not record.raw.keys().isdisjoint(PROMPT_ENDS):
         record.note(_PROMPT_LEARNED)
     if arrays.keys() <= {"input_ids", "labels", *MASKS}:
-        return [(ids, labels)]
-    real, starts = _borders(record, arrays)
-    ids, labels = ids[real], labels[real]
-    cuts = [0, *(np.flatnonzero(starts[real][1:]) + 1), len(ids)]
-    return [(ids[a:b], labels[a:b]) for a, b in itertools.pairwise(cuts)]
+        return [Example(ids, labels)]
+    real, starts = _find_boundaries(record, arrays)
+    positions = np.flatnonzero(real)
+    cuts = [0, *(np.flatnonzero(starts[real][1:]) + 1), len(positions)]
+    parts = (positions[start:stop] for start, stop in itertools.pairwise(cuts))
+    return [Example(ids[part], labels[part], part, len(ids)) for part in parts]
 
 
-def _borders(record: Record, arrays: dict[str, np.ndarray]) -> tuple[np.ndarray, np.ndarray]:
-    """Which tokens are not padding, and which begin an example."""
+def _label_mistake(ids: np.ndarray, labels: np.ndarray) -> str | None:
+    """Returns a note if the labels seem to be shifted already, or to belong to another sequence."""
+    learned = labels != IGNORE_INDEX
+    count, matching = np.count_nonzero(learned), np.count_nonzero(labels == ids)
+    if matching == count:
+        return None
+    if learned[:-1].any() and np.array_equal(labels[:-1][learned[:-1]], ids[1:][learned[:-1]]):
+        return _SHIFTED
+    return _UNRELATED if 2 * matching < count else None
+
+
+def _find_boundaries(record: Record, arrays: dict[str, np.ndarray]) -> tuple[np.ndarray, np.ndarray]:
+    """Returns which tokens are not padding, and which begin an example."""
     count = len(arrays["input_ids"])
     real, starts = np.ones(count, bool), np.zeros(count + 1, bool)
     if "attention_mask" in arrays:
         real = arrays["attention_mask"] != 0
     if "segment_ids" in arrays and count and arrays["segment_ids"][0]:  # They count from 1, so 0 is padding.
         real &= arrays["segment_ids"] != 0
-    places = np.flatnonzero(real)
+    positions = np.flatnonzero(real)
     # Some packers number the examples in the attention mask.
     for name in arrays.keys() & {"attention_mask", "segment_ids"}:
-        starts[places[1:]] |= np.diff(arrays[name][places]) != 0
+        starts[positions[1:]] |= np.diff(arrays[name][positions]) != 0
     if "position_ids" in arrays:
-        starts[places[1:]] |= np.diff(arrays["position_ids"][places]) <= 0
-    for name in arrays.keys() & {"seq_lengths", "cu_seqlens"}:
+        starts[positions[1:]] |= np.diff(arrays["position_ids"][positions]) <= 0
+    for name in arrays.keys() & _BOUNDARY_LISTS:
         ends = arrays[name].cumsum() if name == "seq_lengths" else arrays[name]
-        if (total := ends.max(initial=0)) not in (count, len(places)):
+        if (total := ends.max(initial=0)) not in (count, len(positions)):
             raise DataError(
                 f"{record.place}: the field {record.keys_of(name)[0]!r} accounts for {counted(total, 'id')}, but "
                 f"'input_ids' has {count:,}. Correct it, or mark the padding with an 'attention_mask'."
             )
-        starts[ends if total == count else np.append(places, count)[ends]] = True
+        starts[ends if total == count else np.append(positions, count)[ends]] = True
     return real, starts[:count]
 
 
-def _look_shifted(ids: np.ndarray, labels: np.ndarray) -> bool:
-    learned = labels != IGNORE_INDEX
-    if np.array_equal(labels[learned], ids[learned]):
-        return False
-    return bool(learned[:-1].any()) and np.array_equal(labels[:-1][learned[:-1]], ids[1:][learned[:-1]])
-
-
-def _integers(record: Record, name: str) -> np.ndarray:
+def _read_integers(record: Record, name: str) -> np.ndarray:
+    """Returns a field as a new `int32` array. A mask of booleans, or of the floats 0 and 1, is returned as `bool`."""
     key = record.keys_of(name)[0]
     value = record.use(key)
     if isinstance(value, str):
-        value = nested(value, f"{record.place}: the field {key!r}")
+        value = parse_nested(value, f"{record.place}: the field {key!r}")
     try:
         array = np.array(value, ndmin=int(name == "seq_lengths"), copy=None)
     except (ValueError, RecursionError):
         array = np.asarray(None)
-    if "mask" in name and array.dtype.kind in "bf" and np.isin(array, (0, 1)).all():
-        array = array.astype(np.int32)
+    if "mask" in name and array.ndim == 1 and array.dtype.kind in "bf":
+        flags = array.astype(bool)
+        if array.dtype == bool or (flags == array).all():
+            return flags
     if array.ndim != 1 or (array.size and array.dtype.kind not in "iu"):
-        items = "0s and 1s, since a token counts whole or not at all" if "mask" in name else "integers"
+        items = "0s and 1s, since a token is learned whole or not at all" if "mask" in name else "integers"
         raise DataError(
             f"{record.place}: the field {key!r} must be a flat list of {items}, not {value!r:.60}."
         )
-    if (at := first_outside(array * (array != _NEGATIVE[name]) if name in _NEGATIVE else array)) is not None:
+    checked = array * (array != _ALLOWED_NEGATIVE[name]) if name in _ALLOWED_NEGATIVE else array
+    if (at := first_outside(checked)) is not None:
         allowed = f"from 0 to {INT32_MAX:,}" + (", or -100" if name == "labels" else "")
-        raise DataError(f"{record.place}: {key}[{at}] is {array[at]}, but must be {allowed}.")
+        raise DataError(f"{record.place}: {key}[{at}] is {array[at]}, but it must be {allowed}.")
     return array.astype(np.int32)

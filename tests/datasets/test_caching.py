@@ -16,7 +16,7 @@ import pytest
 from tqdm import tqdm
 
 import jaxloader as jl
-from jaxloader.datasets import building, caching, instruction
+from jaxloader.datasets import building, caching
 from tests.pages import ROOT
 from tests.storage.web_server import serving
 from tests.text_helpers import PLAIN_CHAT, assistant, small_bpe, user
@@ -149,9 +149,9 @@ def test_a_file_that_is_only_touched_is_not_built_again(path, cache):
 def test_an_edit_during_the_build_is_refused_and_not_cached(path, cache, monkeypatch):
     def build(*arguments):
         save(path, RECORDS[1:])
-        return building.build(*arguments)
+        return building.encode_records(*arguments)
 
-    monkeypatch.setattr(instruction, "build", build)
+    monkeypatch.setattr(caching, "encode_records", build)
     with pytest.raises(jl.DataError, match="changed while"):
         alpaca(path, cache)
     assert not entries(cache)
@@ -221,16 +221,16 @@ def test_what_has_no_content_or_is_no_folder_is_refused(path, cache):
 BUILDER = """
 import sys
 import jaxloader as jl
-from jaxloader.datasets import instruction
+from jaxloader.datasets import caching
 
-def build(*given, build=instruction.build):
+def build(*given, build=caching.encode_records):
     def pause(arrays):
         given[-1](arrays)
         print("building", flush=True)
         input()
     return build(*given[:-1], pause)
 
-instruction.build = build
+caching.encode_records = build
 jl.AlpacaDataset(sys.argv[1], "bytes", 128, cache_dir=sys.argv[2])
 """
 
@@ -239,7 +239,9 @@ jl.AlpacaDataset(sys.argv[1], "bytes", 128, cache_dir=sys.argv[2])
 @pytest.mark.parametrize("killed", [False, True])
 def test_one_process_builds_while_another_waits_and_takes_over_if_it_dies(path, cache, monkeypatch, killed):
     builds = []
-    monkeypatch.setattr(instruction, "build", lambda *given: builds.append(1) or building.build(*given))
+    monkeypatch.setattr(
+        caching, "encode_records", lambda *given: builds.append(1) or building.encode_records(*given)
+    )
     command, pipes = [sys.executable, "-c", BUILDER, path, cache], {"stdin": -1, "stdout": -1}
     with subprocess.Popen(command, cwd=ROOT, text=True, **pipes) as first, ThreadPoolExecutor(1) as pool:
         try:

@@ -9,9 +9,8 @@ import numpy as np
 import pytest
 
 import jaxloader as jl
-from jaxloader.datasets.base import form_of, source_of
+from jaxloader.datasets.base import schema_of, source_of
 from jaxloader.datasets.rows import part, widen
-from jaxloader.loading.samples import Samples
 from jaxloader.spans import Span
 from tests.batches import assert_same, corpus_of
 
@@ -24,6 +23,10 @@ RECORDS = [
 
 def scored(data):
     return data.with_columns(score=np.arange(len(data)) + 0.5)
+
+
+def weighted(data):
+    return data.with_columns(score=[np.arange(length) + 0.5 for length in data.lengths])
 
 
 def corpus(masked=False):
@@ -55,17 +58,19 @@ DATASETS = {
     "documents in pieces": lambda: jl.ExampleDataset(corpus(True), 16, on_overflow="split"),
     "packed documents": lambda: jl.pack(jl.ExampleDataset(corpus(), 16, on_overflow="split")),
     "joined examples": lambda: jl.concat([examples(), examples().select([2, 0])]),
+    "examples with a value for each token": lambda: weighted(examples()),
+    "packed examples with a value for each token": lambda: jl.pack(weighted(examples())),
     "alpaca": lambda: texts(jl.AlpacaDataset, "response"),
     "pairs": lambda: texts(jl.PreferenceDataset, "chosen", "rejected"),
     "packed pairs": lambda: jl.pack(texts(jl.PreferenceDataset, "chosen", "rejected")),
     "prompts": lambda: texts(jl.PromptDataset),
 }
-pytestmark = pytest.mark.filterwarnings("ignore:Of .* (records|documents)")
+pytestmark = pytest.mark.filterwarnings("ignore:Of .* (records|documents)", "ignore:The labels of")
 
 
-@pytest.fixture(scope="module", params=[*DATASETS, "a user's"])
+@pytest.fixture(scope="module", params=DATASETS)
 def source(request):
-    return source_of(DATASETS[request.param]()) if request.param in DATASETS else Samples(RECORDS)
+    return source_of(DATASETS[request.param]())
 
 
 @pytest.fixture(scope="module", params=DATASETS)
@@ -77,35 +82,31 @@ def read(source, indices):
     return source.rows(np.array(indices, np.int64), list(source.columns))
 
 
-def meaning(rows):
-    return rows["sample"].tolist() if "sample" in rows else widen(rows)
-
-
 def test_a_read_of_many_rows_equals_reads_of_one(source):
     indices = np.random.default_rng(0).integers(0, len(source), 40)
     together = read(source, indices)
     for slot, index in enumerate(indices):
         assert_same(
-            meaning({name: c[slot : slot + 1] for name, c in together.items()}),
-            meaning(read(source, [index])),
+            widen({name: c[slot : slot + 1] for name, c in together.items()}),
+            widen(read(source, [index])),
         )
 
 
-def test_every_read_has_the_form_of_an_empty_one(source):
-    form = {name: (c.shape[1:], c.dtype) for name, c in form_of(source, list(source.columns)).items()}
+def test_every_read_has_the_schema_of_an_empty_one(source):
+    form = {name: (c.shape[1:], c.dtype) for name, c in schema_of(source, list(source.columns)).items()}
     for indices in ([], [0], [len(source) - 1], range(len(source))):
         rows = read(source, indices)
         assert {name: (c.shape[1:], c.dtype) for name, c in rows.items()} == form
         assert all(len(c) == len(indices) and c.flags.c_contiguous for c in rows.values())
-    assert not part(form_of(source), "columns")
+    assert not part(schema_of(source), "columns")
 
 
 def test_rows_are_fresh(source):
     every = range(len(source))
-    expected = jax.tree.map(np.copy, meaning(read(source, every)))
+    expected = jax.tree.map(np.copy, widen(read(source, every)))
     for column in read(source, every).values():
         column[:] = 1
-    assert_same(meaning(read(source, every)), expected)
+    assert_same(widen(read(source, every)), expected)
 
 
 def test_a_pickled_source_is_the_same_on_any_thread(source):
@@ -113,7 +114,7 @@ def test_a_pickled_source_is_the_same_on_any_thread(source):
     assert len(copy) == len(source) and copy.fingerprint() == source.fingerprint() and not copy.remote
     with ThreadPoolExecutor(4) as pool:
         for rows in pool.map(lambda _: read(copy, every), range(8)):
-            assert_same(meaning(rows), meaning(read(source, every)))
+            assert_same(widen(rows), widen(read(source, every)))
 
 
 def test_a_source_describes_itself_in_plain_values(source):
@@ -146,9 +147,12 @@ def test_blocks_have_the_form_that_their_program_is_compiled_for(data):
     """Otherwise the host would go on widening them, rightly but slowly."""
     for given in (data, jl.mix({"a": data, "b": data}, {"a": 1, "b": 1})):
         for columns in (None, ["length", "key", "score"]):
-            feed = iter(jl.DataLoader(given, 3, columns=columns))._feed
-            [block] = feed.read(range(2))
-            assert feed._placer.widener(block.content, 3, 2) is feed._program(3, 2)
+            reader = jl.DataLoader(given, 3, columns=columns)._reader
+            read, expected = (
+                {name: (c.shape[1:], c.dtype) for name, c in rows.items()}
+                for rows in (reader.read(range(2)).content, reader.schema)
+            )
+            assert read == expected
 
 
 def test_a_row_is_the_same_in_a_mixture_with_every_other_kind(data):

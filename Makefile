@@ -3,7 +3,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: demo test quick lint accelerator bench bench-text bench-levanter
+.PHONY: demo test quick lint notebooks accelerator bench bench-text bench-levanter
 
 demo: $(VENV)/.has-train
 	$(BIN)/python tools/pretrain.py $(ARGS)
@@ -18,6 +18,9 @@ lint: $(VENV)/.has-test
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+
+notebooks: $(VENV)/.has-test
+	$(BIN)/python tools/notebooks.py $(ARGS)
 
 # Only your own JAX knows your accelerator, so this uses $(PYTHON) if jaxloader's dependencies are installed there.
 accelerator:

@@ -6,5 +6,5 @@ for what it needs. Every submodule but `causal_lm` is private.
 
 import lazy_loader as _lazy
 
-__version__ = "0.1.0"
+__version__ = "0.3.0"
 __getattr__, __dir__, __all__ = _lazy.attach_stub(__name__, __file__)

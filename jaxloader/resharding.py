@@ -1,4 +1,4 @@
-"""Working across a row whose tokens lie on several devices. NumPy arrays pass through."""
+"""Resharding for functions that work along a row whose tokens are split over devices. NumPy arrays pass through."""
 
 import jax
 import numpy as np
@@ -8,7 +8,7 @@ from jaxloader.aliases import Array
 
 
 def with_whole_rows(array: Array) -> Array:
-    """`array`, with every token of a row on each device that holds any.
+    """Reshards `array` so that its last axis is not split over devices.
 
     Only explicit mesh axes need this, since they refuse to slice or reshape a split axis.
     """
@@ -21,7 +21,7 @@ def with_whole_rows(array: Array) -> Array:
 
 
 def sharded_like(array: Array, model: Array) -> Array:
-    """`array`, sharded as `model` is. It has the same entries in all, perhaps in shorter rows."""
+    """Gives `array` the sharding of `model`. The two have the same size, but `array` may have shorter rows."""
     if not isinstance(model, jax.Array):
         return array
     if any(jax.typeof(model).sharding.spec):

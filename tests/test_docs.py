@@ -1,4 +1,5 @@
 import inspect
+import json
 import re
 
 import pytest
@@ -7,21 +8,38 @@ import jaxloader as jl
 from jaxloader.cli.main import COMMANDS, main
 from tests.forked import XLA_FLAGS, output_of
 from tests.pages import ROOT, examples
+from tests.released import CHATS, GPT2, SMOL, TEXTS
+from tests.text_helpers import hub_folder
 
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*/*.md"))]
 NOTEBOOKS = sorted(ROOT.glob("notebooks/*.ipynb"))
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize("page", list(filter(examples, PAGES)), ids=lambda page: page.name)
-def test_a_pages_examples_run_in_order(page, tmp_path):
+def run_examples(page, folder):
+    """Runs a page's code blocks as one program, and returns what it printed."""
     program = "import subprocess as _shell\n" + "".join(
         code if language == "python" else f"_shell.run(['bash', '-euc', {code!r}], check=True)\n"
         for language, code in examples(page)
     )
-    (script := tmp_path / "page.py").write_text(program)
+    (script := folder.parent / "page.py").write_text(program)
+    return output_of(folder, script)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("page", list(filter(examples, PAGES[1:])), ids=lambda page: page.name)
+def test_a_pages_examples_run_in_order(page, tmp_path):
     (folder := tmp_path / "empty").mkdir()
-    output_of(folder, script)
+    run_examples(page, folder)
+
+
+@pytest.mark.slow
+def test_the_readmes_examples_run_on_a_users_files(tmp_path, unavailable):
+    for name in (GPT2, SMOL):
+        hub_folder(name, unavailable)
+    (texts := tmp_path / "project/texts").mkdir(parents=True)
+    (texts / "book.txt").write_text("\n".join(TEXTS * 3), encoding="utf-8")
+    (texts.parent / "chats.jsonl").write_text("".join(json.dumps(chat) + "\n" for chat in CHATS))
+    assert "⟦Document 1 says:" in run_examples(PAGES[0], texts.parent)
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
@@ -65,15 +83,20 @@ def test_the_reference_gives_every_option_of_a_command(command, capsys):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("path", NOTEBOOKS, ids=lambda path: path.stem)
-def test_a_notebook_runs_from_top_to_bottom_and_draws(path, tmp_path, monkeypatch, needs):
+def test_a_notebook_runs_and_draws_the_plots_that_it_stores(path, tmp_path, monkeypatch, needs):
     nbformat, nbclient = needs("nbformat"), needs("nbclient")
     monkeypatch.chdir(tmp_path)
     monkeypatch.delenv("JAX_NUM_CPU_DEVICES")
     monkeypatch.setenv("JAX_PLATFORMS", "cpu")
     monkeypatch.setenv("XLA_FLAGS", XLA_FLAGS)
     notebook = nbformat.read(path, as_version=4)
-    assert not any(cell.get("outputs") for cell in notebook.cells), "store notebooks without outputs"
+
+    def pictures():
+        return [
+            sum("image/png" in output.get("data", {}) for output in cell.get("outputs", []))
+            for cell in notebook.cells
+        ]
+
+    stored = pictures()
     nbclient.NotebookClient(notebook, timeout=500).execute()
-    assert any(
-        "image/png" in output.get("data", {}) for cell in notebook.cells for output in cell.get("outputs", [])
-    )
+    assert any(stored) and pictures() == stored, "Run `make notebooks` to store the current output."

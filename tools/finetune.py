@@ -12,7 +12,7 @@ from typing import Any
 
 import jax
 import numpy as np
-from model import Transformer, complete, data_mesh, evaluate, make_learner, printable, train_step
+from model import Transformer, complete, data_mesh, evaluate, make_train_state, printable, train_step
 from tqdm import tqdm
 
 import jaxloader as jl
@@ -68,12 +68,12 @@ def read(args: argparse.Namespace) -> tuple[list[Any], bool]:
 
 
 def train(model: Transformer, loader: jl.DataLoader, validation: jl.DataLoader, steps: int) -> None:
-    learner = make_learner(model, loader.sharding, steps)
+    train_state = make_train_state(model, loader.sharding, steps)
     before = evaluate(model, validation)
     interval = 0.2 if sys.stderr.isatty() else 10
     with tqdm(itertools.islice(loader, steps), "Training", steps, mininterval=interval) as bar:
         for batch in bar:
-            bar.set_postfix(loss=f"{train_step(*learner, batch):.3f}", refresh=False)
+            bar.set_postfix(loss=f"{train_step(*train_state, batch):.3f}", refresh=False)
     print(f"\nHeld-out loss: {before:.3f} before, {evaluate(model, validation):.3f} after")
 
 

@@ -1,4 +1,4 @@
-"""What the two examples share: a small transformer in Flax NNX, with its training step and generation."""
+"""The example model: a small transformer in Flax NNX, with its training step, evaluation and generation."""
 
 import dataclasses
 from collections.abc import Collection, Iterable, Sequence
@@ -62,27 +62,27 @@ class Transformer(nnx.Module):
         return self.norm(x)
 
 
-Learner = tuple[Transformer, nnx.Optimizer]
+TrainState = tuple[Transformer, nnx.Optimizer]
 
 
 def data_mesh() -> Mesh:
-    """Every device along one axis, with the compiler left to shard all but the batch."""
+    """Returns a mesh with every device on one axis. The compiler shards everything but the batch."""
     return Mesh(jax.devices(), "data")
 
 
-def make_learner(model: Transformer, mesh: Mesh, steps: int, peak_rate: float = 6e-3) -> Learner:
+def make_train_state(model: Transformer, mesh: Mesh, steps: int, peak_rate: float = 6e-3) -> TrainState:
     """The model, and AdamW with a warm-up and a cosine decay over `steps`, copied to every device."""
     schedule = optax.warmup_cosine_decay_schedule(0, peak_rate, steps // 20 + 1, steps + 2, peak_rate / 10)
     update = optax.chain(optax.clip_by_global_norm(1), optax.adamw(schedule))
-    learner = model, nnx.Optimizer(model, update, wrt=nnx.Param)
+    train_state = model, nnx.Optimizer(model, update, wrt=nnx.Param)
     # Left on one device, they would move in the first step, and the second would compile again.
-    nnx.update(learner, jax.device_put(nnx.state(learner), NamedSharding(mesh, PartitionSpec())))
-    return learner
+    nnx.update(train_state, jax.device_put(nnx.state(train_state), NamedSharding(mesh, PartitionSpec())))
+    return train_state
 
 
 @nnx.jit
 def train_step(model: Transformer, optimizer: nnx.Optimizer, batch: jl.Batch) -> jax.Array:
-    """One update, in place. Gives the loss before it."""
+    """Updates the model in place, and returns the loss before the update."""
     loss, gradients = nnx.value_and_grad(lambda model: jl.cross_entropy(model(batch), batch.labels))(model)
     optimizer.update(model, gradients)
     return loss

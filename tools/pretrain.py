@@ -17,7 +17,7 @@ import numpy as np
 import orbax.checkpoint as ocp
 from flax import nnx
 from jax.experimental.multihost_utils import sync_global_devices
-from model import Learner, Transformer, data_mesh, generate, make_learner, printable, train_step
+from model import TrainState, Transformer, data_mesh, generate, make_train_state, printable, train_step
 from tqdm import tqdm
 
 import jaxloader as jl
@@ -104,40 +104,40 @@ def log_step(path: Path, step: int, loss: float, batch: jl.Batch) -> None:
             print(line, file=log)
 
 
-def save(manager: ocp.CheckpointManager, step: int, learner: Learner, batches: grain.DatasetIterator) -> None:
-    weights, data = ocp.args.StandardSave(nnx.state(learner)), ocp.args.JsonSave(batches.get_state())
+def save(manager: ocp.CheckpointManager, step: int, train_state: TrainState, batches: grain.DatasetIterator) -> None:
+    weights, data = ocp.args.StandardSave(nnx.state(train_state)), ocp.args.JsonSave(batches.get_state())
     manager.save(step, args=ocp.args.Composite(model=weights, data=data))
 
 
-def restore(manager: ocp.CheckpointManager, learner: Learner, batches: grain.DatasetIterator) -> None:
+def restore(manager: ocp.CheckpointManager, train_state: TrainState, batches: grain.DatasetIterator) -> None:
     """Brings the model, the optimizer and the iterator to the latest checkpoint, if there is one."""
     if (step := manager.latest_step()) is not None:
-        weights, data = ocp.args.StandardRestore(nnx.state(learner)), ocp.args.JsonRestore()
+        weights, data = ocp.args.StandardRestore(nnx.state(train_state)), ocp.args.JsonRestore()
         saved = manager.restore(step, args=ocp.args.Composite(model=weights, data=data))
         batches.set_state(saved["data"])
-        nnx.update(learner, saved["model"])
+        nnx.update(train_state, saved["model"])
         say(f"Resuming at step {step}")
 
 
-def train(args: argparse.Namespace, learner: Learner, loader: jl.DataLoader) -> None:
+def train(args: argparse.Namespace, train_state: TrainState, loader: jl.DataLoader) -> None:
     """Trains up to `args.steps`, from the latest checkpoint in `args.work`."""
     with contextlib.ExitStack() as stack:
         batches, manager = stack.enter_context(iter(loader)), None
         if args.work:
             options = ocp.CheckpointManagerOptions(max_to_keep=2, cleanup_tmp_directories=True)
             manager = ocp.CheckpointManager(args.work.resolve() / "checkpoints", options=options)
-            restore(stack.enter_context(manager), learner, batches)
+            restore(stack.enter_context(manager), train_state, batches)
         first, quiet = batches.step, jax.process_index() > 0
         steps = range(first, args.steps)
         bar = tqdm(steps, "Training", args.steps, initial=first, unit="step", mininterval=1, disable=quiet)
         for step in bar:
             batch = next(batches)
-            loss = float(train_step(*learner, batch))
+            loss = float(train_step(*train_state, batch))
             bar.set_postfix(loss=f"{loss:.2f}", refresh=False)
             if args.log:
                 log_step(args.log, step, loss, batch)
             if manager and (batches.step % args.save_every == 0 or batches.step == args.steps):
-                save(manager, batches.step, learner, batches)
+                save(manager, batches.step, train_state, batches)
 
 
 @nnx.jit
@@ -173,7 +173,7 @@ def run(args: argparse.Namespace, work: Path) -> None:
     )
 
     model = Transformer(tokenizer.vocab_size, length, seed=args.seed)
-    train(args, make_learner(model, mesh, args.steps), loader)
+    train(args, make_train_state(model, mesh, args.steps), loader)
 
     say(validate(model, validation, tokenizer))
     prompt = held_out[:8].tolist() if args.text else tokenizer.encode("    def __init__(self")

@@ -5,6 +5,7 @@ Each worker is a fresh interpreter. Forking is not safe once JAX has started its
 standard library and of loky share one pipe, and hang if a worker is killed while it writes a large result to it.
 """
 
+import collections
 import contextlib
 import io
 import os
@@ -19,7 +20,7 @@ import time
 import traceback
 import warnings
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future
 from typing import Any, Self, TypeVar
 
@@ -43,6 +44,19 @@ class WorkerDied(ChildProcessError):
 def cores() -> int:
     """Returns how many CPU cores this process may use."""
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+def ahead(items: Iterable[Result], count: int) -> Iterator[Result]:
+    """Yields the items in order, while staying `count` items ahead in `items`.
+
+    If taking an item submits a task, this keeps that many tasks in flight.
+    """
+    taken: collections.deque[Result] = collections.deque()
+    for item in items:
+        taken.append(item)
+        if len(taken) > count:
+            yield taken.popleft()
+    yield from taken
 
 
 class ProcessPool:

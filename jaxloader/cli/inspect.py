@@ -26,24 +26,24 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> str:
     path = args.paths if len(args.paths) > 1 else args.paths[0]
-    facts = jl.inspect(path, dtype=args.dtype, full=args.full, storage_options=args.storage_options)
-    return json.dumps(facts, indent=2) if args.json else _described(facts)
+    info = jl.inspect(path, dtype=args.dtype, full=args.full, storage_options=args.storage_options)
+    return json.dumps(info, indent=2) if args.json else _format(info)
 
 
-def _described(facts: dict[str, Any]) -> str:
-    tokenizer, lengths = facts["tokenizer"], facts["lengths"]
-    sampled = " (in a sample; --full reads all)" if facts["sampled"] else ""
+def _format(info: dict[str, Any]) -> str:
+    tokenizer, lengths = info["tokenizer"], info["lengths"]
+    sampled = " (in a sample; --full reads all)" if info["sampled"] else ""
     rows = {
-        "format": facts["format"],
-        "dtype": facts["dtype"],
-        "files": f"{facts['files']:,}",
+        "format": info["format"],
+        "dtype": info["dtype"],
+        "files": f"{info['files']:,}",
         "tokenizer": tokenizer and f"{tokenizer['name']}, end id {tokenizer['eos_id']}",
-        "tokens": f"{facts['tokens']:,}",
-        "ids": facts["tokens"] and f"{facts['min_id']} to {facts['max_id']}{sampled}",
-        "documents": "not recorded" if facts["documents"] is None else f"{facts['documents']:,}",
-        "learned": "learned" in facts and f"{facts['learned']:.1%} of the tokens{sampled}",
-        "columns": ", ".join(facts.get("columns", ())),
-        "skipped": facts["skipped"] and f"{facts['skipped']:,} (bad records)",
+        "tokens": f"{info['tokens']:,}",
+        "ids": info["tokens"] and f"{info['min_id']} to {info['max_id']}{sampled}",
+        "documents": "not recorded" if info["documents"] is None else f"{info['documents']:,}",
+        "learned": "learned" in info and f"{info['learned']:.1%} of the tokens{sampled}",
+        "columns": ", ".join(info.get("columns", ())),
+        "skipped": info["skipped"] and f"{info['skipped']:,} (bad records)",
         "lengths": lengths
         and f"{lengths['min']:,} to {lengths['max']:,} tokens, mean {lengths['mean']:,.1f}",
     }

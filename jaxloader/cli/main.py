@@ -1,4 +1,4 @@
-"""The entry point: chooses a command, and turns what goes wrong into a message and an exit status."""
+"""The entry point. It runs a command, and turns an error into a message and an exit status."""
 
 import argparse
 import importlib
@@ -13,8 +13,8 @@ import jaxloader
 from jaxloader.errors import DataError
 from jaxloader.terminal import printable
 
-# Each is a module here. The first line of its docstring is its summary, and the rest ends its help.
-# Its `run` returns what is to be printed.
+# Each command is a module with `add_arguments(parser)` and `run(args)`, which returns what to print. The first line
+# of the module's docstring is the command's summary, and the rest is shown at the end of its help.
 COMMANDS = ("tokenize", "train-tokenizer", "inspect", "convert", "verify", "preview")
 
 BAD_DATA, BAD_USAGE = 1, 2
@@ -54,24 +54,24 @@ def _parser() -> argparse.ArgumentParser:
     return parser
 
 
-def _say(kind: str, message: object) -> None:
+def _print_message(kind: str, message: object) -> None:
     print(f"jaxloader: {kind}: {printable(str(message))}", file=sys.stderr)
 
 
 def _fail(error: Exception, status: int) -> int:
-    _say("error", "\n".join([str(error), *getattr(error, "__notes__", ())]))
+    _print_message("error", "\n".join([str(error), *getattr(error, "__notes__", ())]))
     return status
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    """Runs the command line `argv`, by default this process's, and returns its exit status."""
+    """Runs a command line, by default that of this process, and returns the exit status."""
     if hasattr(sys.stdout, "reconfigure"):
-        sys.stdout.reconfigure(errors="backslashreplace")  # A terminal may not speak Unicode.
+        sys.stdout.reconfigure(errors="backslashreplace")  # The terminal may not support Unicode.
     try:
         try:
             args = _parser().parse_args(argv)
             with warnings.catch_warnings():
-                warnings.showwarning = lambda message, *_, **__: _say("warning", message)
+                warnings.showwarning = lambda message, *_, **__: _print_message("warning", message)
                 print(printable(str(vars(args).pop("run")(args))))
                 return 0
         finally:

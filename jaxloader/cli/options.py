@@ -1,19 +1,35 @@
 """Options that several commands share."""
 
 import argparse
+import fractions
 import json
 import re
 
 
 def positive(text: str) -> int:
-    """An argument that is a whole number above 0."""
+    """Parses a whole number above 0."""
     if not re.fullmatch(r"[0-9]{1,18}", text) or not int(text):
         raise argparse.ArgumentTypeError(f"must be a whole number above 0, not {text!r}")
     return int(text)
 
 
+def count(text: str) -> int:
+    """Parses a large whole number above 0, such as 20000000, 20_000_000, 20e6 or 2.5e9."""
+    if re.fullmatch(r"[0-9][0-9_]{0,30}(\.[0-9]{1,18})?([eE]\+?[0-9]{1,2})?", text):
+        number = fractions.Fraction(text.replace("_", ""))
+        if number > 0 and number.denominator == 1:
+            return int(number)
+    raise argparse.ArgumentTypeError(f"must be a whole number above 0, such as 5000 or 20e6, not {text!r}")
+
+
+def escaped_text(text: str) -> str:
+    r"""Parses text in which \n, \r, \t, \f, \0 and \\ have their usual meanings, since a shell passes them as typed."""
+    escapes = {"n": "\n", "r": "\r", "t": "\t", "f": "\f", "0": "\0", "\\": "\\"}
+    return re.sub(r"\\(.)", lambda match: escapes.get(match[1], match[0]), text)
+
+
 def size(text: str) -> int:
-    """An argument that is a size, such as 4096, 64K, 256M or 2G."""
+    """Parses a size in bytes, such as 4096, 64K, 256M or 2G."""
     match = re.fullmatch(r"([0-9]{1,12})(?:([KMG])I?)?B?", text.upper())
     if not match or not int(match[1]):
         raise argparse.ArgumentTypeError(f"must be a size such as 64K, 256M or 2G, not {text!r}")
@@ -46,7 +62,7 @@ def add_dtype(parser: argparse.ArgumentParser) -> None:
         "--dtype",
         choices=[f"{sign}int{bits}" for sign in ("u", "") for bits in (8, 16, 32, 64)],
         metavar="DTYPE",
-        help="the type of the ids in a raw file whose content leaves it in doubt: uint16, uint32, ...",
+        help="the dtype of a raw file, such as uint16, if it cannot be told from the content",
     )
 
 
@@ -60,11 +76,12 @@ def add_storage_options(parser: argparse.ArgumentParser) -> None:
 
 
 def json_object(text: str) -> dict[str, object]:
+    """Parses a JSON object."""
     try:
         value = json.loads(text)
     except (ValueError, RecursionError):
         value = None
     if not isinstance(value, dict):
-        # The text may hold keys, so it is not repeated.
+        # The text may hold credentials, so the message does not show it.
         raise argparse.ArgumentTypeError("must be a JSON object, such as '{\"name\": true}'")
     return value

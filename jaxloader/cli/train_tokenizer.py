@@ -1,6 +1,7 @@
 """Train a SentencePiece tokenizer on text files or records.
 
-Any text round-trips through the result. A large input is sampled evenly.
+The tokenizer can encode and decode any text without change. A large input is
+sampled evenly.
 
 examples:
   jaxloader train-tokenizer books/ --vocab-size 8000 --out tokenizer.model
@@ -19,7 +20,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         required=True,
         type=options.positive,
         metavar="N",
-        help="how many ids, 256 bytes and 3 special tokens among them",
+        help="the number of ids, including 256 bytes and 3 special tokens",
     )
     parser.add_argument("--out", required=True, metavar="FILE", help="the model file to write")
     options.add_field(parser)
@@ -29,10 +30,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> str:
     from jaxloader.prepare.inputs import list_inputs
-    from jaxloader.prepare.vocabulary import read_texts, train_on
-    from jaxloader.storage.locating import file_to_write
+    from jaxloader.prepare.tokenizer_training import read_texts, train_on
+    from jaxloader.storage.discovery import locate_output_file
 
-    out = file_to_write(args.out, args.storage_options)
+    out = locate_output_file(args.out, args.storage_options)
     if out.exists() and not args.overwrite:
         raise FileExistsError(f"{out} exists. Choose another name, or pass --overwrite.")
     texts = read_texts(list_inputs(args.inputs, args.storage_options), args.field)

@@ -1,6 +1,6 @@
 """Check every checksum of a corpus folder.
 
-Each file that is damaged or missing is named, and the exit status is then 1.
+If any file is damaged or missing, the command names it and exits with status 1.
 
 examples:
   jaxloader verify corpus

@@ -1,96 +1,141 @@
-"""Which files a run reads, in what order, and how they are shared out."""
+"""The inputs of `tokenize`: which files or records it reads, and how files are grouped into parts."""
 
 import collections
+import glob
 import io
+import itertools
 import os
-import secrets
-from collections.abc import Iterable, Iterator
+import re
+from collections.abc import Iterable, Iterator, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
-from typing import IO, NamedTuple
+from typing import IO, Any, NamedTuple
 
-from jaxloader.corpus.destination import is_ours
-from jaxloader.corpus.names import is_paperwork, some
-from jaxloader.records import suffix_of
-from jaxloader.records.ahead import ahead
-from jaxloader.records.files import is_named_as_records
-from jaxloader.storage.locating import Options, locate_all
+from jaxloader.corpus.discovery import abbreviate, is_metadata
+from jaxloader.corpus.writer import is_corpus_file
+from jaxloader.processes import ahead
+from jaxloader.records import LocatedRecord, iter_records, suffix_of
+from jaxloader.records.load import has_record_suffix
+from jaxloader.storage.discovery import StorageOptions, list_files, locate_all, missing_shard_warnings
 from jaxloader.storage.locations import Location
-from jaxloader.storage.sets import incomplete_sets
-from jaxloader.storage.walking import files_at
 from jaxloader.terminal import warn
 
-_SMALLEST_DEFAULT = 22  # As a power of two.
-_FETCHED_WHOLE = 1 << 20
-_FETCHED_AHEAD = 32
+_PREFETCH_BYTES = 1 << 20  # Remote files up to this size are downloaded ahead of the reader.
+_PREFETCH_FILES = 32
+_URL = re.compile(r"\w+://")
+_TEXT = re.compile(r"\s|\A[^./*]+\Z")  # It has white space, or nothing that most paths have.
 
 
 class InputFile(NamedTuple):
+    """A file to read."""
+
     location: Location
     name: str
-    """As the corpus names it."""
+    """The name that the corpus gives it in the origins of documents."""
     size: int
     version: str | None
-    """Changes whenever the content does. None if the server tells none."""
+    """A value that changes whenever the content does, or None if the server gives none."""
 
 
 class Part(NamedTuple):
-    """Files that one reader turns into shards: small ones together, or a large one alone."""
+    """What one reader turns into shards: several small files, one large file, or an iterable of records."""
 
     number: int
-    files: tuple[InputFile, ...]
+    files: tuple[InputFile, ...] = ()
+    records: Iterator[LocatedRecord] | None = None
 
     @property
     def size(self) -> int:
         return total_size(self.files)
 
-    def stamps(self) -> list[tuple[str, int, str]]:
-        """What stays the same only as long as the files do."""
-        return [(file.name, file.size, file.version or secrets.token_hex(8)) for file in self.files]
+
+def paths_or_records(inputs: Any) -> list[object] | Iterator[LocatedRecord]:
+    """Returns a list of paths, or else an iterator over records and their locations. The first item decides."""
+    if isinstance(inputs, str | os.PathLike):
+        return [_refuse_text(inputs)]
+    if isinstance(inputs, list | tuple) and inputs and _is_path(inputs[0]):
+        return list(map(_refuse_text, inputs))
+    if isinstance(inputs, Mapping) and all(_is_path(key) and not _is_text(key) for key in inputs):
+        return list(inputs)
+    records = iter_records(inputs)
+    head = list(itertools.islice(records, 1))
+    records = itertools.chain(head, records)
+    if not head or _is_path(head[0][0]):
+        return [_refuse_text(path) for path, _ in records]
+    if not isinstance(first := head[0][0], Mapping | None):
+        raise TypeError(
+            f'Each item of inputs is expected to be a path, a URL or a record such as {{"text": "Hello"}}, but '
+            f"the first is {first!r:.60} ({type(first).__name__})."
+        )
+    return records
+
+
+def _is_path(item: object) -> bool:
+    return isinstance(item, str | os.PathLike)
+
+
+def _is_text(item: object) -> bool:
+    """Whether this is a string that names no file, and looks more like text than like a misspelled path."""
+    if not isinstance(item, str) or _URL.match(item) or not _TEXT.search(item):
+        return False
+    path = os.path.expanduser(item)
+    return "\0" in path or not (os.path.lexists(path) or any(glob.iglob(path, recursive=True)))
+
+
+def _refuse_text(item: object) -> object:
+    if _is_text(item):
+        shown = repr(item) if "\n" in str(item) or len(str(item)) > 200 else item
+        raise FileNotFoundError(
+            f"There is no file at {shown:.200}. A string is always read as a path. To tokenize the text itself, "
+            'pass records in Python, as in [{"text": ...}].'
+        )
+    return item
 
 
 def list_inputs(
-    inputs: Iterable[object], options: Options, output: Location | None = None
+    paths: Iterable[object], options: StorageOptions, output: Location | None = None
 ) -> list[InputFile]:
-    """The files that paths, folders, globs and URLs stand for, but for what is written to `output`."""
+    """Lists the files that paths, folders, globs and URLs refer to, except those of a corpus in `output`."""
     files: list[Location] = []
-    for given in locate_all(inputs, options):
+    for given in locate_all(paths, options):
         found = [
             file
-            for file in files_at(given)
-            if not (output and is_ours(file.name) and file.parent.real_path == output.real_path)
+            for file in list_files(given)
+            if not (output and is_corpus_file(file.name) and file.parent.real_path == output.real_path)
         ]
         if not found:
-            raise FileNotFoundError(f"There is no file at {given}, but for the corpus that is written there.")
-        if paperwork := _paperwork(found):
-            warn(
-                f"{given}: left out {some([file.name for file in found if file in paperwork])}, as no part of "
-                "the data. To read such a file, name it."
+            raise FileNotFoundError(
+                f"There is no file at {given}, apart from the corpus being written there."
             )
-        if found != [given]:  # One part that is named by itself is meant by itself.
-            for warning in incomplete_sets(found):
+        if skipped := _non_data_files(found):
+            names = abbreviate([file.name for file in found if file in skipped])
+            warn(
+                f"Skipped files in {given} that are not data: {names}. To read such a file, name it as an input."
+            )
+        if found != [given]:  # If the user names one file of a set, they mean only that one.
+            for warning in missing_shard_warnings(found):
                 warn(warning)
-        files += [file for file in found if file not in paperwork]
+        files += [file for file in found if file not in skipped]
     if not files:
-        raise ValueError("inputs is empty: give at least one file, folder, glob or URL")
+        raise ValueError("inputs is empty. Give at least one file, folder, glob, URL or record.")
     path, count = collections.Counter(file.path for file in files).most_common(1)[0]
     if count > 1:
         warn(f"{path} is among the inputs {count} times, and is read each time.")
-    named = zip(files, names_in_corpus(files), strict=True)
-    return [InputFile(file, name, *file.facts()[:2]) for file, name in named]
+    named = zip(files, relative_names(files), strict=True)
+    return [InputFile(file, name, *file.info()[:2]) for file, name in named]
 
 
-def names_in_corpus(files: list[Location]) -> list[str]:
-    """Relative to the folder that holds them all, and so the same on any machine."""
+def relative_names(files: list[Location]) -> list[str]:
+    """Returns the files' paths relative to the folder that holds them all, which are the same on any machine."""
     paths = [file.path for file in files]
-    shared = os.path.commonprefix(paths).rfind("/") + 1  # noqa: RUF071  commonpath would spoil URLs.
+    shared = os.path.commonprefix(paths).rfind("/") + 1  # noqa: RUF071  commonpath would break URLs.
     return [path[shared:] for path in paths]
 
 
-def _paperwork(files: list[Location]) -> set[Location]:
-    """Those that came with a data set, and are not part of it. Markdown or code alone is the data."""
-    if records := set(filter(is_named_as_records, files)):
-        return {file for file in files if file not in records and is_paperwork(file.name)}
-    notes = {file for file in files if is_paperwork(file.name.partition(".")[0])}  # Such as README.md.
+def _non_data_files(files: list[Location]) -> set[Location]:
+    """Returns files such as README.md that come with a dataset. In a folder of Markdown or code, all is data."""
+    if records := set(filter(has_record_suffix, files)):
+        return {file for file in files if file not in records and is_metadata(file.name)}
+    notes = {file for file in files if is_metadata(file.name.partition(".")[0])}
     return notes if {suffix_of(file.name) for file in files if file not in notes} == {".txt"} else set()
 
 
@@ -98,16 +143,8 @@ def total_size(files: Iterable[InputFile]) -> int:
     return sum(file.size for file in files)
 
 
-def default_shard_size(files: list[InputFile]) -> int:
-    """A power of two near the geometric mean of the input's size and a megabyte.
-
-    So shards grow both in size and in number: 1 GB gives 32 of 32 MB, and 1 TB gives 1,024 of 1 GB.
-    """
-    return 1 << max(_SMALLEST_DEFAULT, (total_size(files).bit_length() + 20) // 2)
-
-
-def parts_of(files: list[InputFile], size: int) -> list[Part]:
-    """The files in order, in groups of at most `size` bytes where they are smaller than that."""
+def group_into_parts(files: list[InputFile], size: int) -> list[Part]:
+    """Groups consecutive files into parts of at most `size` bytes. A larger file is a part by itself."""
     groups: list[list[InputFile]] = []
     room = 0
     for file in files:
@@ -119,17 +156,17 @@ def parts_of(files: list[InputFile], size: int) -> list[Part]:
     return [Part(number, tuple(group)) for number, group in enumerate(groups)]
 
 
-def opened(files: Iterable[InputFile]) -> Iterator[tuple[InputFile, IO[bytes]]]:
-    """Each file, open until the next is asked for. Small remote ones are fetched ahead, many at once."""
-    pool = ThreadPoolExecutor(_FETCHED_AHEAD, thread_name_prefix="jaxloader-fetch")
+def open_files(files: Iterable[InputFile]) -> Iterator[tuple[InputFile, IO[bytes]]]:
+    """Yields each file, open until the next is taken. Small remote files are downloaded ahead, many at once."""
+    pool = ThreadPoolExecutor(_PREFETCH_FILES, thread_name_prefix="jaxloader-fetch")
 
-    def started(file: InputFile) -> tuple[InputFile, Future[bytes | None] | None]:
-        small = file.location.remote and 0 < file.size <= _FETCHED_WHOLE
-        return file, pool.submit(file.location.read) if small else None
+    def prefetch(file: InputFile) -> tuple[InputFile, Future[bytes | None] | None]:
+        is_small = file.location.remote and 0 < file.size <= _PREFETCH_BYTES
+        return file, pool.submit(file.location.read) if is_small else None
 
     try:
-        for file, fetched in ahead(map(started, files), _FETCHED_AHEAD):
-            data = fetched.result() if fetched else None
+        for file, download in ahead(map(prefetch, files), _PREFETCH_FILES):
+            data = download.result() if download else None
             with file.location.open() if data is None else io.BytesIO(data) as stream:
                 yield file, stream
     finally:

@@ -1,200 +1,316 @@
-"""A part of the input becomes shards: one thread cuts parcels, workers prepare them, and it writes them in order.
+"""Sends the tasks of a part to the workers, takes their results in order, and writes them as shards.
 
-What the shards hold depends on the input and the shard size alone, never on the parcels or who prepares them.
+The output depends only on the input and the options. It never depends on how the input was cut into tasks, or on
+which worker ran them.
 """
 
+import collections
 import contextlib
+import contextvars
 import hashlib
 import itertools
-from collections.abc import Callable, Iterator
+import math
+from collections.abc import Callable, Generator, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import NamedTuple
 
-from jaxloader.corpus.chunks import Chunk
-from jaxloader.corpus.columns import column_of
+from jaxloader.corpus.columns import as_column
 from jaxloader.corpus.manifest import ShardEntry
+from jaxloader.corpus.output import Chunk
 from jaxloader.corpus.writer import ShardWriter
 from jaxloader.errors import DataError
-from jaxloader.prepare import receipts
-from jaxloader.prepare.encoding import Prepared, stored_dtype
+from jaxloader.prepare import checkpoints
+from jaxloader.prepare.checkpoints import Checkpoint
 from jaxloader.prepare.inputs import Part
-from jaxloader.prepare.parcels import Parcel, Settings, parcels
-from jaxloader.prepare.receipts import Receipt
-from jaxloader.records.ahead import ahead
+from jaxloader.prepare.reading import read_tasks
+from jaxloader.prepare.tasks import Settings, Task, TaskResult
+from jaxloader.processes import ahead
 from jaxloader.storage.locations import Location
 from jaxloader.storage.locks import Lock
-from jaxloader.terminal import warn
 
-EXAMPLES = 5
-"""How many of the skipped records are named."""
-BUSY = 8
-"""With more parcels under way, one thread could not both read and write fast enough."""
-
-Advance = Callable[[int, int], None]
-"""Is told a part's number, and how many of its bytes are done."""
+NAMED_BAD_RECORDS = 5
+"""How many of the skipped records are named in the warning."""
+READER_THREAD_FROM = 9
+"""With this many tasks in flight, one thread cannot both read and write fast enough."""
 
 
 class Workers(NamedTuple):
-    submit: Callable[[Parcel, bool], Callable[[], Prepared]]
-    """Starts `prepare` on a parcel, with or without encoding it. What it returns waits for the result."""
-    ahead: int
-    """How many parcels may be under way."""
+    """Threads, processes or a cluster."""
+
+    submit: Callable[[Task, bool], Callable[[], TaskResult]]
+    """Starts `run_task` with a task and its `encode` argument. Returns a function that waits for the result."""
+    in_flight: int
+    """How many tasks one reader may have submitted ahead of the one that it waits for."""
+
+
+class Pipeline(NamedTuple):
+    """All that is needed to process a part."""
+
+    settings: Settings
+    workers: Workers
+    on_progress: Callable[[int, int], None]
+    """Takes a part's number, and how far it has got: in tokens under a `Limit`, else in bytes or records."""
+    on_warning: Callable[[str, str], None]
+    """Takes the kind of a warning, and its message."""
+
+
+class Limit(NamedTuple):
+    """Stop after the document that brings the count to this many tokens, or to this many documents."""
+
+    tokens: int | None = None
+    documents: int | None = None
+    after_documents: int = 0
+    """The count of tokens starts after this many documents."""
 
 
 @dataclass
-class Outcome:
-    """What became of one part."""
+class PartResult:
+    """The shards and the skipped records of one part."""
 
-    receipt: Receipt
+    checkpoint: Checkpoint
     reused: int = 0
+    """How many of the shards an earlier run had finished."""
     stale: bool = False
-    """Whether an earlier run had made shards of it from other text, or with another tokenizer."""
-    warnings: list[str] = field(default_factory=list)
+    """Whether an earlier run had made shards of this part from other text, or with another tokenizer."""
 
 
-class Step(NamedTuple):
-    """Some of a shard."""
-
-    chunk: Chunk | None
-    text_sha256: str | None
-    """Given with the last step of a shard."""
-    next_parcel: int
-    """The number of the parcel in which the next step lies."""
+# Results in order
 
 
-def write_part(lock: Lock, settings: Settings, workers: Workers, advance: Advance, part: Part) -> Outcome:
-    """Writes those of the part's shards that no earlier run has finished."""
-    folder, shard_key = lock.folder, receipts.shard_key(settings)
-    key = receipts.key_of(shard_key, settings.field, settings.shard_size, part.stamps(), *settings.keep)
-    old = receipts.load(folder, part.number)
-    if old and old.key == key and (settings.skip_bad or not old.skipped) and receipts.intact(folder, old):
-        advance(part.number, part.size)
-        return Outcome(old, reused=len(old.shards))
+def part_results(
+    pipeline: Pipeline, part: Part, skips: Checkpoint, encode_from: int | None = 0, limit: Limit | None = None
+) -> Iterator[TaskResult]:
+    """Yields the result of each task of a part, in order.
 
-    finished, first_parcel, stale = _finished_shards(folder, settings, workers, advance, part)
-    receipt = Receipt(key, list(finished))
-
-    def publish(writer: ShardWriter, index: int, text_sha256: str) -> None:
-        receipt.shards.append(writer.publish(part.number, index, text_sha256))
-        receipts.save(folder, Receipt(shard_key, receipt.shards[-1:]), part.number, index)
-
-    # A shard goes to the disk or the bucket while the next is filled.
-    with contextlib.ExitStack() as stack, ThreadPoolExecutor(1, "jaxloader-publish") as background:
-        index, writer, publishing = 0, None, None
-        for chunk, text_sha256, _ in steps(part, settings, workers, advance, receipt, first_parcel):
-            if index >= len(finished):
-                writer = writer or stack.enter_context(ShardWriter(folder, stored_dtype(settings.encoder)))
-                if chunk:
-                    writer.add(_with_typed_columns(chunk))
-                if text_sha256:
-                    if publishing:
-                        publishing.result()
-                    lock.check()
-                    stack.pop_all()  # Publishing closes it.
-                    publishing, writer = background.submit(publish, writer, index, text_sha256), None
-            index += bool(text_sha256)
-        if publishing:
-            publishing.result()
-    if receipt.shards:
-        receipts.save(folder, receipt, part.number)
-    advance(part.number, part.size)
-    return Outcome(receipt, len(finished), stale)
-
-
-def _finished_shards(
-    folder: Location, settings: Settings, workers: Workers, advance: Advance, part: Part
-) -> tuple[list[ShardEntry], int, bool]:
-    """The first shards of the part that an earlier run made of the very same text.
-
-    Also the first parcel that is left to encode, and whether the next shard was made of something else.
+    Args:
+        pipeline: the settings, the workers and the callbacks.
+        part: the part to read.
+        skips: counts the bad records that are skipped. Without `skip_bad`, a bad record's error is raised.
+        encode_from: tasks before the one with this number are only read. With None, all are only read.
+        limit: where to stop. What is wrong with the input after that point is not reported.
     """
-    shards: list[ShardEntry] = []
-    ends = (step for step in steps(part, settings, workers, advance, Receipt(""), None) if step.text_sha256)
-    next_parcel = 0
-    while old := receipts.load(folder, part.number, len(shards)):
-        if old.key != receipts.shard_key(settings):
-            return shards, next_parcel, True
-        if not receipts.intact(folder, old):
+    results = _run_tasks(pipeline, part, encode_from)
+    with contextlib.closing(results):
+        for result, position in results if limit is None else _stop_at(limit, results):
+            for kind, message in result.warnings.items():
+                pipeline.on_warning(kind, message)
+            yield result
+            _count_bad_records(result, pipeline.settings, skips)
+            pipeline.on_progress(part.number, position)
+
+
+def _run_tasks(
+    pipeline: Pipeline, part: Part, encode_from: int | None
+) -> Generator[tuple[TaskResult, int], None, None]:
+    workers, tasks = pipeline.workers, read_tasks(part, pipeline.settings)
+    if (
+        workers.in_flight >= READER_THREAD_FROM and part.files
+    ):  # A user's iterable stays on the user's thread.
+        tasks = _read_in_background(tasks)
+    pending: collections.deque[tuple[Callable[[], TaskResult], int]] = collections.deque()
+    error = None
+    for number in itertools.count():
+        try:
+            task, position = next(tasks)
+        except StopIteration:
             break
-        end = next(ends, None)
-        if end is None or [end.text_sha256] != [shard.text_sha256 for shard in old.shards]:
-            return shards, next_parcel, True
-        shards += old.shards
-        next_parcel = end.next_parcel
-    return shards, next_parcel, False
+        except Exception as reading_error:
+            error = reading_error  # It comes after the pending tasks, in which a limit may be reached.
+            break
+        pending.append((workers.submit(task, encode_from is not None and number >= encode_from), position))
+        if len(pending) > workers.in_flight:
+            wait, position = pending.popleft()
+            yield wait(), position
+    while pending:
+        wait, position = pending.popleft()
+        yield wait(), position
+    if error:
+        raise error
 
 
-def steps(
-    part: Part,
-    settings: Settings,
-    workers: Workers,
-    advance: Advance,
-    tally: Receipt,
-    encode_from: int | None,
-) -> Iterator[Step]:
-    """The part, cut into shards: each ends with the document that takes its text to `shard_size` bytes.
-
-    Parcels before the number `encode_from`, or all, are only read. What is skipped is counted in `tally`.
-    """
-    digest, filled, number = hashlib.sha256(), 0, 0
-    for number, (prepared, position) in enumerate(_prepared(part, settings, workers, encode_from)):
-        chunk, stops, sizes = prepared.chunk, prepared.stops, prepared.sizes
-        hashed = memoryview(prepared.hashed)
-        taken = start = 0  # Of the parcel's documents, and of its hashed bytes.
-        while (last := int(sizes.searchsorted(settings.shard_size - filled))) < len(sizes):
-            digest.update(hashed[start : stops[last]])
-            head, chunk = (
-                chunk.cut(chunk.ends[last - taken]) if chunk and chunk.ends is not None else (None, None)
-            )
-            taken, start = last + 1, stops[last]
-            yield Step(head, digest.hexdigest(), number + (taken == len(sizes)))
-            digest, filled = hashlib.sha256(), -int(sizes[last])
-        digest.update(hashed[start:])
-        filled += prepared.rest + (int(sizes[-1]) if len(sizes) else 0)
-        if start < len(hashed):
-            yield Step(chunk, None, number + 1)
-        _report(prepared, settings, tally)
-        advance(part.number, position)
-    if filled:
-        yield Step(None, digest.hexdigest(), number + 1)
-
-
-def _prepared(
-    part: Part, settings: Settings, workers: Workers, encode_from: int | None
-) -> Iterator[tuple[Prepared, int]]:
-    found = parcels(part.files, settings)
-    started = (
-        (workers.submit(parcel, encode_from is not None and number >= encode_from), position)
-        for number, (parcel, position) in enumerate(_read_ahead(found) if workers.ahead > BUSY else found)
-    )
-    return ((result(), position) for result, position in ahead(started, workers.ahead))
-
-
-def _read_ahead(found: Iterator[tuple[Parcel, int]]) -> Iterator[tuple[Parcel, int]]:
-    with ThreadPoolExecutor(1, "jaxloader-cut") as reader:
-        coming = ahead((reader.submit(next, found, None) for _ in itertools.count()), 2)
+def _read_in_background(tasks: Iterator[tuple[Task, int]]) -> Iterator[tuple[Task, int]]:
+    context = contextvars.copy_context()  # For the settings of `warn`.
+    with ThreadPoolExecutor(1, "jaxloader-read") as reader:
+        coming = ahead((reader.submit(context.run, next, tasks, None) for _ in itertools.count()), 2)
         while item := next(coming).result():
             yield item
 
 
-def _report(prepared: Prepared, settings: Settings, tally: Receipt) -> None:
-    for remark in prepared.remarks:
-        warn(remark)
-    if prepared.bad and not settings.skip_bad:
-        prepared.bad[0].add_note(
+def _stop_at(limit: Limit, results: Iterable[tuple[TaskResult, int]]) -> Iterator[tuple[TaskResult, int]]:
+    """Cuts the results off at the limit. Yields each with the number of tokens that have been counted."""
+    documents = tokens = 0
+    for result, _ in results:
+        needed = None if limit.documents is None else limit.documents - documents
+        if limit.tokens is not None and result.chunk and result.chunk.ends is not None:
+            uncounted = min(max(0, limit.after_documents - documents), result.documents)
+            tokens -= int(result.chunk.ends[uncounted - 1]) if uncounted else 0
+            needed = 1 + int(result.chunk.ends.searchsorted(limit.tokens - tokens))
+            tokens += len(result.chunk.ids)
+        if needed is not None and needed <= result.documents:
+            yield result.first(needed), limit.tokens or 0
+            return
+        documents += result.documents
+        yield result, tokens
+
+
+def _count_bad_records(result: TaskResult, settings: Settings, skips: Checkpoint) -> None:
+    errors = [error for _, error in result.bad]
+    if errors and not settings.skip_bad:
+        errors[0].add_note(
             "To skip and count what cannot be read, pass --skip-bad (skip_bad=True in Python)."
         )
-        raise prepared.bad[0]
-    tally.skipped += len(prepared.bad)
-    tally.examples += map(str, itertools.islice(prepared.bad, EXAMPLES - len(tally.examples)))
+        raise errors[0]
+    skips.skipped += len(errors)
+    skips.examples += map(str, errors[: NAMED_BAD_RECORDS - len(skips.examples)])
 
 
-def _with_typed_columns(chunk: Chunk) -> Chunk:
-    """A column gets its type only here, so that the values in the next shard have no say in it."""
+def with_typed_columns(chunk: Chunk) -> Chunk:
+    """Converts a chunk's columns from Python objects to arrays of numbers or text."""
     try:
         return chunk._replace(
-            columns={name: column_of(values, name) for name, values in chunk.columns.items()}
+            columns={name: as_column(values, name) for name, values in chunk.columns.items()}
         )
     except TypeError as error:
-        raise DataError(f"{chunk.origins[0].file}: {error} Save that field in one way throughout.") from None
+        where = f"{file}: " if chunk.origins and (file := chunk.origins[0].file) else ""
+        raise DataError(f"{where}{error} Give that field the same type in every record.") from None
+
+
+# Shards
+
+
+class ShardSlice(NamedTuple):
+    """What one task adds to one shard."""
+
+    chunk: Chunk | None
+    text_sha256: str | None
+    """The hash of the shard's text, if this slice ends the shard."""
+    next_task: int
+    """The number of the task that holds the next slice."""
+
+
+def slice_into_shards(results: Iterable[TaskResult], shard_size: int) -> Iterator[ShardSlice]:
+    """Cuts results where shards end. A shard ends with the document that brings its text to `shard_size` bytes."""
+    digest, filled, number = hashlib.sha256(), 0, 0
+    for number, result in enumerate(results):
+        assert result.text is not None
+        chunk, data, ends, sizes = result.chunk, memoryview(result.text.data), *result.text[1:]
+        taken = start = 0  # How many of the task's documents, and of its bytes, earlier shards have taken.
+        while (last := int(sizes.searchsorted(shard_size - filled))) < len(sizes):
+            digest.update(data[start : ends[last]])
+            head = None
+            if chunk and chunk.ends is not None:
+                head, chunk = chunk.cut(chunk.ends[last - taken])
+            taken, start = last + 1, ends[last]
+            yield ShardSlice(head, digest.hexdigest(), number + (taken == len(sizes)))
+            digest, filled = hashlib.sha256(), -int(sizes[last])
+        digest.update(data[start:])
+        filled += int(sizes[-1]) if len(sizes) else len(data)  # A piece of a long document has no sizes.
+        if start < len(data):
+            yield ShardSlice(chunk, None, number + 1)
+    if filled:
+        yield ShardSlice(None, digest.hexdigest(), number + 1)
+
+
+def write_part(lock: Lock, pipeline: Pipeline, part: Part, max_tokens: int | None = None) -> PartResult:
+    """Writes the shards of a part, except those that an earlier run has finished."""
+    folder, settings = lock.folder, pipeline.settings
+    key, resumable = checkpoints.part_key(settings, part), part.records is None
+    budget = math.inf if max_tokens is None else max_tokens
+
+    old = checkpoints.load(folder, part.number) if resumable else None
+    matches = old and old.key == key and (settings.skip_bad or not old.skipped) and old.tokens < budget
+    if old and matches and checkpoints.is_intact(folder, old):
+        pipeline.on_progress(part.number, part.size if max_tokens is None else old.tokens)
+        return PartResult(old, reused=len(old.shards))
+
+    finished, first_task, stale = (
+        _finished_shards(folder, pipeline, part, budget) if resumable else ([], 0, False)
+    )
+    checkpoint, limit = Checkpoint(key, list(finished)), None
+    if max_tokens is not None:
+        limit = Limit(
+            max_tokens - checkpoint.tokens, after_documents=sum(shard.documents for shard in finished)
+        )
+
+    def publish(writer: ShardWriter, index: int, text_sha256: str) -> None:
+        checkpoint.shards.append(shard := writer.publish(part.number, index, text_sha256))
+        if (
+            resumable and checkpoint.tokens < budget
+        ):  # A shard that the limit has cut short is of no use later.
+            checkpoints.save(folder, Checkpoint(checkpoints.shard_key(settings), [shard]), part.number, index)
+
+    assert settings.shard_size is not None
+    slices = slice_into_shards(
+        part_results(pipeline, part, checkpoint, first_task, limit), settings.shard_size
+    )
+    # One shard is published to the disk or the bucket while the next one is filled.
+    with contextlib.ExitStack() as stack, ThreadPoolExecutor(1, "jaxloader-publish") as background:
+        index, writer, publishing = 0, None, None
+        for chunk, text_sha256, _ in slices:
+            if index >= len(finished):
+                writer = writer or stack.enter_context(ShardWriter(folder, settings.dtype))
+                if chunk:
+                    # The columns get their types only now, so that values in the next shard have no effect on them.
+                    writer.add(with_typed_columns(chunk))
+                if text_sha256:
+                    if publishing:
+                        publishing.result()
+                    lock.check()
+                    stack.pop_all()  # Publishing closes the writer.
+                    publishing, writer = background.submit(publish, writer, index, text_sha256), None
+            index += bool(text_sha256)
+        if publishing:
+            publishing.result()
+    if resumable and checkpoint.shards and checkpoint.tokens < budget:
+        checkpoints.save(folder, checkpoint, part.number)
+    if max_tokens is None:
+        pipeline.on_progress(part.number, part.size)
+    return PartResult(checkpoint, len(finished), stale)
+
+
+def shard_hashes(
+    pipeline: Pipeline, part: Part, skips: Checkpoint, limit: Limit | None = None
+) -> Iterator[ShardSlice]:
+    """Reads a part without encoding it, and yields the last slice of each shard, which has the hash of its text."""
+    assert pipeline.settings.shard_size is not None
+    slices = slice_into_shards(part_results(pipeline, part, skips, None, limit), pipeline.settings.shard_size)
+    return (last for last in slices if last.text_sha256)
+
+
+def _finished_shards(
+    folder: Location, pipeline: Pipeline, part: Part, budget: float
+) -> tuple[list[ShardEntry], int, bool]:
+    """Finds the first shards of a part that an earlier run made from the same text, within a budget of tokens.
+
+    Also returns the first task that is left to encode, and whether the next shard was made from something else.
+    """
+    shards: list[ShardEntry] = []
+    next_task = 0
+    if budget != math.inf:  # The progress is then counted in tokens, and reading makes none.
+        pipeline = pipeline._replace(on_progress=lambda number, position: None)
+    hashes = shard_hashes(pipeline, part, Checkpoint(""))
+    while old := checkpoints.load(folder, part.number, len(shards)):
+        if old.key != checkpoints.shard_key(pipeline.settings):
+            return shards, next_task, True
+        budget -= old.tokens
+        if budget <= 0 or not checkpoints.is_intact(folder, old):
+            break
+        new = next(hashes, None)
+        if new is None or [new.text_sha256] != [shard.text_sha256 for shard in old.shards]:
+            return shards, next_task, True
+        shards += old.shards
+        next_task = new.next_task
+    return shards, next_task, False
+
+
+def write_parts_in_order(
+    lock: Lock, pipeline: Pipeline, parts: Iterable[Part], max_tokens: int | None
+) -> list[PartResult]:
+    """Writes one part after another, until they run out or hold `max_tokens` tokens."""
+    results = []
+    for part in parts:
+        results.append(result := write_part(lock, pipeline, part, max_tokens))
+        if max_tokens is not None and (max_tokens := max_tokens - result.checkpoint.tokens) <= 0:
+            break
+    return results

@@ -1,33 +1,49 @@
-"""Checking a corpus folder against its manifest."""
+"""`verify`, which checks a corpus folder against its manifest."""
 
 import os
 from concurrent.futures import ThreadPoolExecutor
 
-from jaxloader.corpus.formats.folder import manifest_in, open_shard
+from jaxloader.corpus.formats.folder import open_shard, read_manifest
 from jaxloader.corpus.manifest import MANIFEST_NAME, Manifest
-from jaxloader.corpus.summary import Summary, summarize
+from jaxloader.corpus.output import Summary, summarize
 from jaxloader.corpus.writer import checksum
 from jaxloader.errors import DataError
-from jaxloader.storage.locating import Options, locate
+from jaxloader.storage.discovery import StorageOptions, locate
 from jaxloader.storage.locations import Location
 from jaxloader.terminal import counted, progress
 
 _THREADS = 8
-_NAMED = 20
+_NAMED_FILES = 20
 
 
-def verify(path: str | os.PathLike[str], *, storage_options: Options = None) -> Summary:
-    """Reads every file of a corpus folder and compares its checksum with the manifest's.
+def verify(path: str | os.PathLike[str], *, storage_options: StorageOptions = None) -> Summary:
+    """Checks that a corpus folder is complete and undamaged, for example after copying it.
 
-    Returns a summary, like `tokenize`. Raises `DataError`, naming the files, if any is damaged or missing.
+    Every file is read, and its checksum is compared with the one in the manifest.
+
+    Args:
+        path: a folder or URL that `tokenize` or `convert` wrote.
+        storage_options: settings for the fsspec filesystem of a URL.
+
+    Returns:
+        A summary with `path`, `dtype`, `tokens`, `documents`, `shards` and `skipped`.
+
+    Raises:
+        DataError: if any file is damaged or missing. The message names the files.
+
+    >>> import tempfile
+    >>> import jaxloader as jl
+    >>> with tempfile.TemporaryDirectory() as folder:
+    ...     verify(jl.tokenize([{"text": "Hi"}], "bytes", folder)).tokens
+    3
     """
     folder = corpus_folder(path, storage_options)
-    manifest = read_manifest(folder)
-    if found := faults(folder, manifest):
-        more = [f"and {len(found) - _NAMED:,} more"] if len(found) > _NAMED else []
+    manifest = require_manifest(folder)
+    if found := check_files(folder, manifest):
+        more = [f"and {len(found) - _NAMED_FILES:,} more"] if len(found) > _NAMED_FILES else []
         raise DataError(
-            "\n  ".join([f"{folder} has {counted(len(found), 'bad file')}:", *found[:_NAMED], *more])
-            + "\nRestore from a copy, or make the corpus again with --overwrite."
+            "\n  ".join([f"{folder} has {counted(len(found), 'bad file')}:", *found[:_NAMED_FILES], *more])
+            + "\nRestore them from a copy, or make the corpus again with --overwrite."
         )
 
     def compare_counts(number: int) -> None:
@@ -39,15 +55,15 @@ def verify(path: str | os.PathLike[str], *, storage_options: Options = None) -> 
     return summarize(str(folder), manifest)
 
 
-def corpus_folder(path: str | os.PathLike[str], storage_options: Options) -> Location:
-    """The folder that is named by its own path or, as `load_tokens` allows, by its manifest's."""
+def corpus_folder(path: str | os.PathLike[str], storage_options: StorageOptions) -> Location:
+    """Locates a corpus folder, given its path or, as `load_tokens` allows, the path of its manifest."""
     location = locate(path, storage_options)
     return location.parent if location.name == MANIFEST_NAME else location
 
 
-def read_manifest(folder: Location) -> Manifest:
-    """The manifest of a folder that must have one."""
-    if manifest := manifest_in(folder):
+def require_manifest(folder: Location) -> Manifest:
+    """Reads the manifest of a corpus folder, and raises an error if there is none."""
+    if manifest := read_manifest(folder):
         return manifest
     raise (DataError if folder.names() else FileNotFoundError)(
         f"{folder} is not a corpus folder: there is no {folder / MANIFEST_NAME}. Only a folder "
@@ -55,11 +71,13 @@ def read_manifest(folder: Location) -> Manifest:
     )
 
 
-def faults(folder: Location, manifest: Manifest) -> list[str]:
-    """What is wrong with each file that is not as the manifest says."""
+def check_files(folder: Location, manifest: Manifest) -> list[str]:
+    """Returns a message for each file of a corpus that is missing or damaged."""
     pool = ThreadPoolExecutor(_THREADS, thread_name_prefix="jaxloader-verify")
     try:
-        checks = [[pool.submit(fault, folder / n, s.sha256[n]) for n in s.files] for s in manifest.shards]
+        checks = [
+            [pool.submit(check_file, folder / n, s.sha256[n]) for n in s.files] for s in manifest.shards
+        ]
         found = []
         with progress("verifying", manifest.tokens, " tokens") as bar:
             for shard, futures in zip(manifest.shards, checks, strict=True):
@@ -70,8 +88,8 @@ def faults(folder: Location, manifest: Manifest) -> list[str]:
         pool.shutdown(cancel_futures=True)
 
 
-def fault(file: Location, expected: str) -> str | None:
-    """What is wrong with a file that should have this checksum."""
+def check_file(file: Location, expected: str) -> str | None:
+    """Returns a message if the file is missing or does not have the expected checksum."""
     try:
         with file.open() as stream:
             found = checksum(stream)

@@ -42,8 +42,8 @@ def corpus(tmp_path):
 
 @pytest.fixture
 def small_blocks(monkeypatch):
-    monkeypatch.setattr("jaxloader.prepare.importing.CHUNK_TOKENS", 7)
-    monkeypatch.setattr("jaxloader.corpus.growing._STEP", 5)
+    monkeypatch.setattr("jaxloader.prepare.convert.CHUNK_TOKENS", 7)
+    monkeypatch.setattr("jaxloader.corpus.output._STEP", 5)
     monkeypatch.setattr("jaxloader.corpus.writer.SHARD_TOKENS", 1000)
 
 
@@ -197,7 +197,7 @@ def test_the_source_and_files_with_an_old_index_are_never_replaced(tmp_path):
 STALLS = {
     "writing": "GrowingArray.append = then_hang(GrowingArray.append)",
     "copying": "os.O_TMPFILE = 0; shutil.copyfileobj = then_hang(shutil.copyfileobj)",
-    "between two files": "drafts.publish = then_hang(drafts.publish)",
+    "between two files": "atomic_write.publish = then_hang(atomic_write.publish)",
 }
 
 
@@ -215,7 +215,7 @@ def test_a_killed_convert_leaves_no_file_that_opens(tmp_path, to, moment):
     np.save(tmp_path / "a.npy", np.random.default_rng(0).integers(50_000, size=100_000, dtype=np.uint16))
     stall = f"""
 import os, shutil, time
-from jaxloader.storage import drafts
+from jaxloader.storage import atomic_write
 from jaxloader.corpus.growing import GrowingArray
 def then_hang(function):
     def hanging(*args, **settings):
@@ -239,7 +239,7 @@ def then_hang(function):
 def test_it_streams(tmp_path, to, monkeypatch):
     np.save(tmp_path / "a.npy", np.ones(4_000_000, np.uint32))
     source = jl.load_tokens(tmp_path / "a.npy")
-    monkeypatch.setattr("jaxloader.prepare.importing.CHUNK_TOKENS", 20_000)
+    monkeypatch.setattr("jaxloader.prepare.convert.CHUNK_TOKENS", 20_000)
     tracemalloc.start()
     try:
         quietly(source, tmp_path / "out", to)

@@ -11,10 +11,10 @@ import pytest
 
 import jaxloader as jl
 from jaxloader.cli.main import main
-from jaxloader.corpus.chunks import Chunk, Origins
 from jaxloader.corpus.manifest import parse_manifest
+from jaxloader.corpus.output import Chunk, Origins
 from jaxloader.corpus.writer import write_folder
-from jaxloader.storage.locating import locate
+from jaxloader.storage.discovery import locate
 from tests.prepare.support import as_jsonl, byte_ids, contents, documents_in, manifest_of, write
 
 FIXTURE = Path(__file__).parents[1] / "fixtures/corpus-v1"

@@ -74,8 +74,8 @@ def test_the_rows_of_an_array_are_documents(tmp_path):
 
 @pytest.mark.parametrize("to", ["jaxloader", "raw", "npy", "llmc", "megatron", "datatrove", "gob"])
 def test_a_stream_reaches_every_format_even_if_a_wide_id_comes_last(tmp_path, monkeypatch, to):
-    monkeypatch.setattr("jaxloader.prepare.importing.CHUNK_TOKENS", 7)
-    monkeypatch.setattr("jaxloader.corpus.growing._STEP", 5)
+    monkeypatch.setattr("jaxloader.prepare.convert.CHUNK_TOKENS", 7)
+    monkeypatch.setattr("jaxloader.corpus.output._STEP", 5)
     documents = [*(list(range(100 * n, 100 * n + n)) for n in range(12)), [70_000]]
     with warnings.catch_warnings(action="ignore"):
         corpus = jl.load_tokens(jl.convert(iter(documents), tmp_path / "out", to))
@@ -105,7 +105,7 @@ def test_a_stream_reaches_every_format_even_if_a_wide_id_comes_last(tmp_path, mo
     ],
 )
 def test_a_bad_document_is_named_and_nothing_is_left(tmp_path, monkeypatch, documents, cause):
-    monkeypatch.setattr("jaxloader.prepare.importing.CHUNK_TOKENS", 1)
+    monkeypatch.setattr("jaxloader.prepare.convert.CHUNK_TOKENS", 1)
     monkeypatch.setattr("jaxloader.corpus.writer.SHARD_TOKENS", 1)
     with pytest.raises(jl.DataError, match=cause):
         jl.convert(iter(documents), tmp_path, "jaxloader")
@@ -117,7 +117,7 @@ def test_a_source_that_fails_leaves_the_corpus_that_it_was_to_replace(tmp_path, 
         yield from [*DOCUMENTS, [1], [2], [3]]
         raise KeyboardInterrupt
 
-    monkeypatch.setattr("jaxloader.prepare.importing.CHUNK_TOKENS", 1)
+    monkeypatch.setattr("jaxloader.prepare.convert.CHUNK_TOKENS", 1)
     monkeypatch.setattr("jaxloader.corpus.writer.SHARD_TOKENS", 1)
     jl.convert(DOCUMENTS, tmp_path, "jaxloader")
     before = contents(tmp_path)
@@ -165,6 +165,24 @@ SOURCES = {
 def test_records_keep_their_mask(tmp_path, needs, name):
     jl.convert(SOURCES[name](tmp_path, needs), out := tmp_path / "out", "jaxloader")
     assert (documents_in(out), learned_in(out), manifest_of(out)["format"]) == (DOCUMENTS, flat(LEARNED), 2)
+
+
+@pytest.mark.parametrize("in_a_file", [False, True])
+def test_other_fields_are_named_as_dropped_and_the_advice_keeps_them(tmp_path, in_a_file):
+    packed = {"input_ids": flat(DOCUMENTS[1:]), "seq_lengths": [1, 4]}
+    records = [
+        {**RECORDS[0], "score": 0.5, "meta": {"url": "a"}},
+        {**packed, "score": 2, "meta": {"url": "b"}},
+    ]
+    source = write(tmp_path / "a.jsonl", lines(records)) if in_a_file else records
+    with pytest.warns(UserWarning, match=r"drops these fields .*: 'score', 'meta'\..*keep=\['score'\]"):
+        jl.convert(source, tmp_path / "without", "jaxloader")
+    corpus = jl.load_tokens(jl.convert(source, tmp_path / "with", "jaxloader", keep=["score", "meta.url"]))
+    assert corpus.columns["score"].tolist() == [0.5, 2, 2] and corpus.columns["meta.url"].tolist() == [*"abb"]
+    with pytest.raises(jl.DataError, match="no value for 'year'"):
+        jl.convert(source, tmp_path / "other", "jaxloader", keep="year")
+    with pytest.raises(ValueError, match="src holds only token ids"):
+        jl.convert(corpus, tmp_path / "other", "jaxloader", keep="score")
 
 
 def test_datasets_over_the_result_honour_the_mask_and_name_each_records_line(tmp_path):
@@ -238,7 +256,7 @@ def test_a_selection_is_saved_with_its_mask_and_columns_however_it_is_cut(
     records = [{"input_ids": [i for i, _ in d], "loss_mask": [m for _, m in d]} for d in documents]
     numbers = range(len(documents))
     with pytest.MonkeyPatch.context() as patch, warnings.catch_warnings(action="ignore"):
-        patch.setattr("jaxloader.prepare.importing.CHUNK_TOKENS", chunk)
+        patch.setattr("jaxloader.prepare.convert.CHUNK_TOKENS", chunk)
         patch.setattr("jaxloader.corpus.writer.SHARD_TOKENS", shard)
         corpus = jl.load_tokens(jl.convert(records, folder / "all", "jaxloader"))
         corpus = corpus.with_columns(number=list(numbers), title=[f"No. {n}" for n in numbers])
@@ -251,7 +269,7 @@ def test_a_selection_is_saved_with_its_mask_and_columns_however_it_is_cut(
 
 @pytest.mark.parametrize("to", ["jaxloader", "megatron"])
 def test_an_iterable_streams(tmp_path, monkeypatch, to):
-    monkeypatch.setattr("jaxloader.prepare.importing.CHUNK_TOKENS", 20_000)
+    monkeypatch.setattr("jaxloader.prepare.convert.CHUNK_TOKENS", 20_000)
     tracemalloc.start()
     try:
         summary = jl.convert((np.full(5000, n) for n in range(1000)), tmp_path / "out", to)

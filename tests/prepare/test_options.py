@@ -70,7 +70,7 @@ def test_a_field_of_both_numbers_and_text_is_refused(tmp_path, shard_size):
 
 
 def test_a_text_file_has_no_fields_to_keep(tmp_path):
-    with pytest.raises(jl.DataError, match=r"a\.txt is one text, and has no fields"):
+    with pytest.raises(jl.DataError, match=r"a\.txt is a text file, so it has no fields"):
         jl.tokenize(write(tmp_path / "a.txt", "a"), "bytes", tmp_path / "out", keep=["id"])
 
 
@@ -79,7 +79,7 @@ def test_a_columns_bytes_do_not_depend_on_how_the_work_is_shared_out(tmp_path, m
         tmp_path / "a.jsonl", lines({"text": "a" * 9, "n": 1 if n < 100 else 0.5} for n in range(150))
     )
     for size in (1, 10_000):
-        monkeypatch.setattr("jaxloader.text.engines.base.Engine.parcel_size", size)
+        monkeypatch.setattr("jaxloader.text.engines.base.Engine.task_size", size)
         jl.tokenize(source, "bytes", tmp_path / str(size), keep="n", shard_size=1000)
     assert contents(tmp_path / "1") == contents(tmp_path / "10000")
     assert columns_in(tmp_path / "1") == {"n": [1] * 100 + [0.5] * 50}

@@ -7,8 +7,8 @@ import signal
 import pytest
 
 import jaxloader as jl
-from jaxloader.storage import drafts, locks
-from jaxloader.storage.locating import locate
+from jaxloader.storage import atomic_write, locks
+from jaxloader.storage.discovery import locate
 from tests.prepare.support import (
     Counting,
     as_jsonl,
@@ -134,7 +134,7 @@ def test_after_a_full_disk_the_same_command_goes_on(source, out):
 
 def test_a_disk_that_fills_at_any_write_loses_nothing(tmp_path, monkeypatch):
     source = write(tmp_path / "a.jsonl", as_jsonl(["one", "two"]))
-    expected, publish = fresh(source, shard_size=1), drafts.publish
+    expected, publish = fresh(source, shard_size=1), atomic_write.publish
     for room in range(10):  # Three files and a receipt for each shard, the part's receipt, the manifest.
         left = iter(range(room))
 
@@ -144,7 +144,7 @@ def test_a_disk_that_fills_at_any_write_loses_nothing(tmp_path, monkeypatch):
             publish(*args, **settings)
 
         with monkeypatch.context() as patch, pytest.raises(OSError, match="No space left on device in"):
-            patch.setattr(drafts, "publish", filling)
+            patch.setattr(atomic_write, "publish", filling)
             run(source, tmp_path / str(room), shard_size=1)
         assert not (tmp_path / f"{room}/manifest.json").exists()
         assert run(source, tmp_path / str(room), shard_size=1).reused == min(2, room // 4)

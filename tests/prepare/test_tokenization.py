@@ -139,7 +139,7 @@ def test_the_paperwork_of_a_data_set_is_left_out_and_named(tmp_path, name, other
     write(tmp_path / "in" / name, as_jsonl(["data"]) if name == "a.jsonl" else "data")
     for other in others:
         write(tmp_path / "in" / other, "paper")
-    with pytest.warns(UserWarning, match="left out .*LICENSE.*name it") as caught:
+    with pytest.warns(UserWarning, match="Skipped files .*LICENSE.*name it") as caught:
         jl.tokenize(f"{tmp_path}/in{pattern}", "bytes", tmp_path / "out")
     assert documents_in(tmp_path / "out") == byte_ids(["data"]) and len(caught) == 1
     assert (
@@ -310,7 +310,7 @@ def test_another_field_can_be_chosen_and_a_wrong_one_lists_the_fields(tmp_path):
         ({"inputs": "missing.txt"}, FileNotFoundError, "no file at missing.txt"),
         ({"inputs": "*.nothing"}, FileNotFoundError, r"no file at \*.nothing"),
         ({"inputs": []}, ValueError, "inputs is empty"),
-        ({"inputs": [np.int64(3)]}, TypeError, "expected a path or URL"),
+        ({"inputs": [np.int64(3)]}, TypeError, "expected to be a path"),
         ({"inputs": "pipe"}, jl.DataError, "pipe is a pipe"),
         ({"out": "a.txt"}, NotADirectoryError, "a.txt is a file"),
         ({"out": ""}, ValueError, "path is empty"),

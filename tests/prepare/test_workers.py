@@ -11,7 +11,7 @@ from pathlib import Path
 import pytest
 
 import jaxloader as jl
-from jaxloader.prepare import pipeline, receipts, workers
+from jaxloader.prepare import checkpoints, pipeline, workers
 from tests.prepare.support import (
     as_jsonl,
     as_parquet,
@@ -62,8 +62,8 @@ def in_processes(monkeypatch):
         return started[-1]
 
     monkeypatch.setattr(workers, "MOST_THREADS", 1)
-    monkeypatch.setattr(workers, "WORTH_PROCESSES", 0)
-    monkeypatch.setattr(pipeline, "BUSY", 0)
+    monkeypatch.setattr(workers, "LARGE_INPUT", 0)
+    monkeypatch.setattr(pipeline, "READER_THREAD_FROM", 0)
     monkeypatch.setattr(subprocess, "Popen", noting)
     return started
 
@@ -117,15 +117,18 @@ def test_processes_write_the_bytes_of_threads_and_report_bad_lines(tmp_path, in_
 @pytest.mark.slow
 def test_a_worker_process_that_dies_stops_the_run_which_then_goes_on(tmp_path, in_processes, monkeypatch):
     write(tmp_path / "in/a.jsonl", as_jsonl(sentences(3000)))
-    save = receipts.save
+    save = checkpoints.save
 
     def killing(*args):
         for process in in_processes:
             os.kill(process.pid, signal.SIGKILL)
         save(*args)
 
-    with monkeypatch.context() as patch, pytest.raises(OSError, match="worker process ended early"):
-        patch.setattr(receipts, "save", killing)
+    with (
+        monkeypatch.context() as patch,
+        pytest.raises(OSError, match=r"worker process was killed.*fewer --workers"),
+    ):
+        patch.setattr(checkpoints, "save", killing)
         run(tmp_path, "out", workers=2)
     assert run(tmp_path, "out", workers=1).reused >= 1
     run(tmp_path, "fresh", workers=1)
@@ -135,7 +138,7 @@ def test_a_worker_process_that_dies_stops_the_run_which_then_goes_on(tmp_path, i
 @pytest.mark.slow
 def test_worker_processes_end_with_a_run_that_is_killed(tmp_path):
     source = write(tmp_path / "a.jsonl", as_jsonl(sentences(2000)))
-    before = "from jaxloader.prepare import workers; workers.MOST_THREADS = workers.WORTH_PROCESSES = 1"
+    before = "from jaxloader.prepare import workers; workers.MOST_THREADS = workers.LARGE_INPUT = 1"
     arguments = (
         "tokenize",
         source,

@@ -11,7 +11,7 @@ import sentencepiece
 import tokenizers
 
 import jaxloader as jl
-from jaxloader.text.engines import libraries
+from jaxloader.text.engines import huggingface_versions
 from jaxloader.text.tokenizer import encoder_of
 from tests.text_helpers import GPT2, SMOL, T5, hub_folder, ours, theirs
 from tests.tokenizer_specs import DESIGNS, as_object, gpt2_like, pieces_model, runnable, saved, word_level
@@ -119,7 +119,7 @@ def test_the_users_object_is_unchanged_and_its_truncation_and_padding_are_ignore
 def test_each_text_of_a_batch_gets_the_ids_that_it_has_alone(design):
     library, tok = runnable(as_object(DESIGNS[design])), jl.load_tokenizer(as_object(DESIGNS[design]))
     texts = [*TEXTS, " the ", "\n", "<think>", "e", "\u0301"] * 5
-    for more in ([], ["the fox " * 9000], [f"the{libraries._SEPARATOR}fox"]):
+    for more in ([], ["the fox " * 9000], [f"the{huggingface_versions._JOINER}fox"]):
         assert tok.encode_batch(texts + more) == [library.encode(text).ids for text in texts + more]
 
 
@@ -216,7 +216,7 @@ def test_token_bytes_of_an_object_come_from_it_or_are_refused():
 
     assert jl.load_tokenizer(LikeTiktoken()).token_bytes.tolist() == [3, 1, 0]
     del LikeTiktoken.token_byte_values
-    with pytest.raises(TypeError, match="LikeTiktoken does not tell the bytes"):
+    with pytest.raises(TypeError, match="LikeTiktoken does not give the bytes"):
         _ = jl.load_tokenizer(LikeTiktoken()).token_bytes
 
 
@@ -253,7 +253,7 @@ def test_absent_sentencepiece_ids_are_none(tmp_path):
 def test_a_model_beside_another_tokenizers_config_warns_and_keeps_its_own_end(tmp_path):
     (tmp_path / "m.model").write_bytes(pieces_model())
     saved(gpt2_like(), tmp_path, tokenizer_config={"eos_token": "<|endoftext|>"})
-    with pytest.warns(UserWarning, match="its own '</s>' is used"):
+    with pytest.warns(UserWarning, match="model's own '</s>' is used"):
         assert jl.load_tokenizer(tmp_path / "m.model").eos_id == 2
 
 

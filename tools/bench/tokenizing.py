@@ -39,7 +39,7 @@ import numpy as np
 import jaxloader as jl
 from bench.harness import Report, medians, seconds
 from jaxloader.prepare import pipeline, workers
-from jaxloader.text.engines.libraries import is_fast
+from jaxloader.text.engines.huggingface_versions import is_fast
 
 _RECORD = 4000
 _END = "<|endoftext|>"

@@ -1,1 +1,1 @@
-"""The kinds of tokenizer, a module each, behind the one interface in `base`."""
+"""One engine for each kind of tokenizer. They all implement `base.Engine`."""

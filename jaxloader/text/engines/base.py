@@ -1,4 +1,4 @@
-"""What `Tokenizer` needs from each kind of tokenizer."""
+"""The interface that each kind of tokenizer implements, and the types that it uses."""
 
 import abc
 import hashlib
@@ -9,17 +9,17 @@ from typing import NamedTuple
 
 import numpy as np
 
-from jaxloader.corpus.runs import bounds_of, offsets, ranges
+from jaxloader.corpus.ragged import bounds_of, offsets, ranges
 from jaxloader.processes import THREADS_VARIABLE
 
 END_OF_TEXT = "<|endoftext|>"
 
 Range = tuple[int, int]
-"""Characters of a text, from the first to one past the last."""
+"""A range of characters in a text, with an exclusive end."""
 
 
 class Marked(NamedTuple):
-    """A text in which some spellings stand for special tokens, and some characters are to be learned."""
+    """A text, with the ranges that stand for special tokens and the ranges that are learned."""
 
     text: str
     specials: list[Range]
@@ -27,13 +27,13 @@ class Marked(NamedTuple):
 
 
 class Encoded(NamedTuple):
-    """The ids of some texts end to end, as int32, and how many each text has."""
+    """The concatenated int32 ids of several texts, and the number of ids in each text."""
 
     ids: np.ndarray
     lengths: np.ndarray
 
     def take(self, numbers: np.ndarray) -> "Encoded":
-        """The texts with these numbers, in this order."""
+        """Returns the texts with these indices, in this order."""
         lengths = self.lengths[numbers]
         return Encoded(self.ids[ranges(offsets(self.lengths)[numbers], lengths)], lengths)
 
@@ -43,83 +43,88 @@ class Encoded(NamedTuple):
 
 
 class Surroundings(NamedTuple):
-    """What a special token does to the text round it."""
+    """How a special token affects the text around it."""
 
     left: int = 0
-    """How many characters of white space before it are part of it, at most."""
+    """The most characters of white space before the token that it absorbs."""
     right: int = 0
+    """The same, after the token."""
     continued: bool = False
-    """Whether the text after it is a continuation, and not encoded as a new text."""
+    """Whether the text after the token is encoded as a continuation, with no space put before it."""
 
 
 class Engine(abc.ABC):
-    """Turns text into ids and back. It pickles whole, and never adds an id by itself."""
+    """Converts text to ids and back. An engine can be pickled, and never adds a start or end id by itself."""
 
     size: int | None = None
     """One more than the largest id."""
     thread_safe = True
-    parcel_size = 1 << 18
-    """The bytes of text that a worker of `tokenize` takes at a time: some milliseconds' worth, at least."""
+    task_size = 1 << 18
+    """The bytes of text that a worker of `tokenize` takes at a time. They should take a few milliseconds or more."""
     cuts_exactly = True
-    """Whether a long text has places where it can be cut with no effect on its ids."""
+    """Whether a long text can be encoded in pieces without changing its ids."""
     advice: str | None = None
-    """How the same ids could be had much faster."""
+    """A message that tells the user how to get the same ids much faster, if there is a way."""
     specials: dict[str, int]
-    """The tokens that plain text never gives, by their spelling."""
+    """The ids of the special tokens, by spelling. Plain text never encodes to them."""
     surroundings: Mapping[str, Surroundings] = {}
-    """Of the special tokens that do anything to the text round them."""
+    """An entry for each special token that affects the text around it."""
     locates = False
-    """Whether it has `locate`. If not, a text is encoded in parts, cut where learning starts and stops."""
+    """Whether `locate` is implemented. If not, a text is cut where learning starts and stops, and encoded in parts."""
 
     @abc.abstractmethod
     def encode(self, texts: list[str], end_id: int | None = None) -> Encoded:
-        """The ids of the texts, with `end_id` after each. A special token's spelling stays text."""
+        """Encodes the texts, and adds `end_id` after each. A special token's spelling is encoded as plain text."""
 
     @abc.abstractmethod
     def decode(self, ids: list[int]) -> str:
-        """The text of the ids, with special tokens spelled out."""
+        """Returns the text of the ids, including special tokens."""
 
     @abc.abstractmethod
     def token_id(self, token: str) -> int | None:
-        """The id of the one token with this spelling."""
+        """Returns the id of the token with this spelling, or None if there is no such token."""
 
     @abc.abstractmethod
     def vocabulary(self) -> list[str]:
-        """What each id means. Saved iterator states hold a hash of this, so it never changes."""
+        """Returns the token of each id. Saved iterator states hold a hash of this, so it must never change."""
 
     @abc.abstractmethod
     def token_bytes(self) -> list[int]:
-        """How many bytes of text each id stands for."""
+        """Returns how many bytes of text each id stands for."""
 
     @abc.abstractmethod
     def content(self) -> bytes:
-        """The tokenizer as it was given. Corpus folders hold a hash of this."""
+        """Returns the serialized tokenizer, as it was given. Corpus folders hold a hash of this."""
 
-    def essence(self) -> str:
-        """A hash of all that decides the ids, however it was saved."""
+    def canonical_hash(self) -> str:
+        """Returns a hash of everything that affects the ids. It does not depend on how the tokenizer was saved."""
         return hashlib.sha256(self.content()).hexdigest()
 
     def with_special(self, ids: Collection[int]) -> "Engine":
-        """An engine in which these ids are special tokens, but for those that are ordinary text."""
+        """Returns an engine in which these ids are special tokens, except for any that encode ordinary text."""
         return self
 
     @property
     def continuation(self) -> "Engine":
-        """An engine for text that goes on from other text, and so gets no space put before it."""
+        """An engine that puts no space before a text, for text that continues other text."""
         return self
 
     def locate(self, texts: list[str], encoded: Encoded, places: list[int]) -> tuple[np.ndarray, np.ndarray]:
-        """For a place inside each text: how many of its tokens end by there, and how many start before."""
+        """Maps one character position in each text to tokens.
+
+        Returns how many of the text's tokens end at or before the position, and how many start before it.
+        """
         raise NotImplementedError
 
 
 def thread_limit() -> int | None:
+    """Returns the most threads that one call to a tokenizer may use, if the environment sets a limit."""
     limit = os.environ.get(THREADS_VARIABLE, "")
     return int(limit) or None if limit.isdecimal() else None
 
 
 def flatten(rows: Sequence[Sequence[int] | np.ndarray], end_id: int | None = None) -> Encoded:
-    """The ids of each text, as lists or arrays, joined, with `end_id` after each."""
+    """Concatenates a list or an array of ids for each text, and adds `end_id` after each."""
     lengths = np.fromiter(map(len, rows), np.int64, len(rows))
     if end_id is not None:
         end = np.array([end_id])
@@ -128,5 +133,5 @@ def flatten(rows: Sequence[Sequence[int] | np.ndarray], end_id: int | None = Non
 
 
 def joined(parts: Sequence[Encoded]) -> Encoded:
-    """The texts of all the parts, of which there is at least one."""
+    """Concatenates the parts. There must be at least one."""
     return parts[0] if len(parts) == 1 else Encoded(*map(np.concatenate, zip(*parts, strict=True)))

@@ -1,4 +1,4 @@
-"""The tokenizer "bytes"."""
+"""The engine of the built-in tokenizer "bytes"."""
 
 import itertools
 
@@ -9,8 +9,8 @@ from jaxloader.text.engines.base import END_OF_TEXT, Encoded, Engine, flatten
 END_ID = 256
 
 
-class Utf8(Engine):
-    """An id for each byte of UTF-8, and one to end a text."""
+class BytesEngine(Engine):
+    """Has an id for each byte of UTF-8, and one more as the end id."""
 
     size = END_ID + 1
 

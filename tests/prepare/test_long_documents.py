@@ -8,7 +8,7 @@ import re
 import pytest
 
 import jaxloader as jl
-from jaxloader.prepare import pieces
+from jaxloader.prepare import long_documents
 from tests.prepare.support import documents_in, sentences, write
 from tests.tokenizer_specs import DESIGNS, as_object, runnable
 
@@ -42,9 +42,9 @@ TEXTS = {
 
 def stitched(text, encode, chunk=1000):
     chunks = [text[at : at + chunk] for at in range(0, len(text), chunk)]
-    parts = list(pieces.cut(chunks, encode, "the text", size=301))
+    parts = list(long_documents.cut(chunks, encode, "the text", size=301))
     assert [part.last for part in parts] == [False] * (len(parts) - 1) + [True]
-    return [i for part in parts for i in encode(part.text)[len(part.lead_ids) :]], len(parts)
+    return [i for part in parts for i in encode(part.text)[len(part.context_ids) :]], len(parts)
 
 
 @pytest.mark.parametrize("kind", TEXTS)
@@ -101,17 +101,17 @@ def test_text_is_read_only_a_little_ahead_of_the_piece():
             drawn.append(number)
             yield "word " * 2000
 
-    for count, piece in enumerate(pieces.cut(chunks(), str.encode, "the text"), 1):
-        assert len(piece.text) < 1.2 * pieces.PIECE_SIZE
-        assert len(drawn) * 10_000 < (count + 1) * (pieces.PIECE_SIZE + 10)
+    for count, piece in enumerate(long_documents.cut(chunks(), str.encode, "the text"), 1):
+        assert len(piece.text) < 1.2 * long_documents.PIECE_SIZE
+        assert len(drawn) * 10_000 < (count + 1) * (long_documents.PIECE_SIZE + 10)
     assert len(drawn) == 1000
 
 
 def test_a_run_that_cannot_be_cut_is_refused_before_it_fills_the_memory(monkeypatch):
-    monkeypatch.setattr(pieces, "LONGEST_PIECE", 200_000)
+    monkeypatch.setattr(long_documents, "LONGEST_PIECE", 200_000)
     endless = iter(lambda: "a" * 10_000, None)
     with pytest.raises(jl.DataError, match=r"huge\.txt has a run of over 200,000 characters"):
-        list(pieces.cut(endless, lambda text: [len(text)], "huge.txt"))
+        list(long_documents.cut(endless, lambda text: [len(text)], "huge.txt"))
 
 
 def test_a_tokenizer_that_looks_far_ahead_is_refused_not_miscut(tmp_path):
@@ -137,7 +137,7 @@ def test_a_unigram_model_whose_rounding_depends_on_position_gets_its_text_whole(
 
 @pytest.mark.slow
 def test_past_the_limit_such_a_model_gets_pieces_and_a_warning(libraries, tmp_path, monkeypatch):
-    monkeypatch.setattr(pieces, "LONGEST_PIECE", 100_000)
+    monkeypatch.setattr(long_documents, "LONGEST_PIECE", 100_000)
     tokenizer, encode = libraries("t5-model")
     text = "The river is quiet. " * 12_000
     with pytest.warns(UserWarning, match=r"long\.txt has over 100,000 characters") as caught:

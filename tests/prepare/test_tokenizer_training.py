@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 
 import jaxloader as jl
 from jaxloader.cli.main import main
-from jaxloader.prepare import vocabulary
+from jaxloader.prepare import tokenizer_training
 from tests.prepare.support import as_jsonl, write
 
 SOURCE = Path(textwrap.__file__).read_text()
@@ -71,7 +71,7 @@ def test_the_function_and_the_command_give_the_same_model(tmp_path, monkeypatch)
     write(tmp_path / "in/10.json", json.dumps([{"instruction": "xxxx " * 50, "output": "yyyy " * 50}]))
     write(tmp_path / "in/README.md", "wwww " * 5000)
     jl.train_tokenizer([long, *(f"{letter * 4} " * 50 for letter in "zqxy")], 400, "texts")
-    with pytest.warns(UserWarning, match="left out README.md"):
+    with pytest.warns(UserWarning, match="Skipped files .*README.md"):
         jl.train_tokenizer("in", 400, "folder")
         jl.train_tokenizer("in/*", 400, "glob")
         assert main(["train-tokenizer", "in", "--vocab-size", "400", "--out", "command"]) == 0
@@ -90,8 +90,10 @@ def test_more_characters_than_ids_fall_back_to_bytes(tmp_path):
 
 
 def test_a_large_input_is_sampled_evenly_in_bounded_memory(monkeypatch):
-    monkeypatch.setattr(vocabulary, "SAMPLE_CHARACTERS", 1000)
-    assert vocabulary._sample(f"{n:05}" for n in range(10_000)) == [f"{n:05}" for n in range(0, 10_000, 64)]
+    monkeypatch.setattr(tokenizer_training, "SAMPLE_CHARACTERS", 1000)
+    assert tokenizer_training._sample(f"{n:05}" for n in range(10_000)) == [
+        f"{n:05}" for n in range(0, 10_000, 64)
+    ]
 
 
 def test_errors_name_the_limit_and_leave_the_old_file(tmp_path):

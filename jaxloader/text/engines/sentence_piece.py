@@ -1,4 +1,4 @@
-"""SentencePiece models."""
+"""The engine for SentencePiece models."""
 
 import bisect
 import functools
@@ -14,8 +14,8 @@ from jaxloader.processes import cores
 from jaxloader.text.engines.base import Encoded, Engine, flatten, thread_limit
 
 
-class Pieces(Engine):
-    """A private processor of the serialised `model`."""
+class SentencePieceEngine(Engine):
+    """Makes its own processor from the serialized `model`, so that the user's object is never changed."""
 
     size: int
     locates = True
@@ -26,10 +26,10 @@ class Pieces(Engine):
         self.specials = {processor.id_to_piece(i): i for i in range(self.size) if processor.is_control(i)}
 
     def parsed(self) -> Any:
-        """The model as a protobuf message of its own."""
-        return schema().ModelProto.FromString(self.content())
+        """Returns a copy of the model as a protobuf message."""
+        return model_protobuf().ModelProto.FromString(self.content())
 
-    def with_special(self, ids: Collection[int]) -> "Pieces":
+    def with_special(self, ids: Collection[int]) -> "SentencePieceEngine":
         if all(map(self.processor.is_control, ids)):
             return self
         model = self.parsed()
@@ -37,7 +37,7 @@ class Pieces(Engine):
         matched = [model.pieces[i] for i in ids if model.pieces[i].type == model.SentencePiece.USER_DEFINED]
         for piece in matched:
             piece.type = model.SentencePiece.CONTROL
-        return Pieces(model.SerializeToString()) if matched else self
+        return SentencePieceEngine(model.SerializeToString()) if matched else self
 
     @functools.cached_property
     def continuation(self) -> Engine:
@@ -45,7 +45,7 @@ class Pieces(Engine):
         if not model.normalizer_spec.add_dummy_prefix or model.trainer_spec.treat_whitespace_as_suffix:
             return self
         model.normalizer_spec.add_dummy_prefix = False
-        return Pieces(model.SerializeToString())
+        return SentencePieceEngine(model.SerializeToString())
 
     @functools.cached_property
     def cuts_exactly(self) -> bool:  # type: ignore[override]
@@ -96,8 +96,8 @@ class Pieces(Engine):
         return self.processor.serialized_model_proto()
 
 
-def schema() -> Any:
-    """The protobuf classes of a model file, imported only when a model must be looked into."""
+def model_protobuf() -> Any:
+    """Returns the protobuf classes of a model file. They are imported only when needed."""
     return importlib.import_module("sentencepiece.sentencepiece_model_pb2")
 
 

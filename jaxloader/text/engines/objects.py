@@ -1,4 +1,4 @@
-"""Any object with `encode(text)`."""
+"""The engine for a user's own object with an `encode(text)` method."""
 
 import operator
 from collections.abc import Mapping
@@ -14,8 +14,8 @@ from jaxloader.text.engines.base import Encoded, Engine, flatten
 _SAMPLE = "### Instruction:\nThe quick brown fox jumps over the lazy dog, 0123456789 times."
 
 
-class Foreign(Engine):
-    """Calls the user's object a text at a time, with `options` as keyword arguments."""
+class ObjectEngine(Engine):
+    """Calls the user's object with one text at a time, and with `options` as keyword arguments."""
 
     def __init__(self, source: Any, options: Mapping[str, bool], specials: Mapping[str, int]) -> None:
         self.source = source
@@ -23,7 +23,7 @@ class Foreign(Engine):
         self.specials = dict(specials)
         self.thread_safe = hasattr(source, "encode_ordinary")  # Only tiktoken is known to be.
         # A transformers tokenizer leaves its added tokens out of vocab_size.
-        self.size = len(source) if options else stated(source, "vocab_size", "n_vocab")
+        self.size = len(source) if options else int_attribute(source, "vocab_size", "n_vocab")
 
     def encode(self, texts: list[str], end_id: int | None = None) -> Encoded:
         return flatten([self._ids(text) for text in texts], end_id)
@@ -39,12 +39,16 @@ class Foreign(Engine):
             raise TypeError(f"{name} must return a flat list of integer ids, not {result!r:.60}") from None
         if ids and not 0 <= min(ids) <= max(ids) <= INT32_MAX:
             bad = min(ids) if min(ids) < 0 else max(ids)
-            raise DataError(f"{name} gave the id {bad} for {text!r:.60}; ids must be from 0 to {INT32_MAX:,}")
+            raise DataError(
+                f"{name} returned the id {bad} for {text!r:.60}. Ids must be from 0 to {INT32_MAX:,}."
+            )
         return ids
 
     def decode(self, ids: list[int]) -> str:
         if not hasattr(self.source, "decode"):
-            raise TypeError(f"{type(self.source).__name__} has no decode(ids), so its ids cannot become text")
+            raise TypeError(
+                f"{type(self.source).__name__} has no decode(ids) method, so ids cannot be decoded."
+            )
         return self.source.decode(ids)
 
     def token_id(self, token: str) -> int | None:
@@ -62,11 +66,11 @@ class Foreign(Engine):
     def token_bytes(self) -> list[int]:
         if not hasattr(self.source, "token_byte_values") or self.size is None:
             raise TypeError(
-                f"{type(self.source).__name__} does not tell the bytes of its tokens. Load the tokenizer from its "
+                f"{type(self.source).__name__} does not give the bytes of its tokens. Load the tokenizer from its "
                 "tokenizer.json or SentencePiece model."
             )
         sizes = [0] * self.size
-        for token in self.source.token_byte_values():  # tiktoken's tokens, but for the special ones.
+        for token in self.source.token_byte_values():  # tiktoken's tokens, except for the special ones.
             sizes[self.source.encode_single_token(token)] = len(token)
         return sizes
 
@@ -74,8 +78,8 @@ class Foreign(Engine):
         return " ".join([type(self.source).__qualname__, *self.vocabulary()]).encode()
 
 
-def stated(source: object, *names: str) -> int | None:
-    """The first of these attributes or methods that gives a number which is not negative."""
+def int_attribute(source: object, *names: str) -> int | None:
+    """Returns the first non-negative integer that an attribute or a method with one of these names gives."""
     for name in names:
         value = getattr(source, name, None)
         value = value() if callable(value) else value

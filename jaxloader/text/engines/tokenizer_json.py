@@ -1,4 +1,4 @@
-"""The content of a tokenizer.json, in its format 1.0, and in the format 2.0 that `tokenizers` 1.0 writes."""
+"""Reads and edits a parsed tokenizer.json, in format 1.0 or in the format 2.0 that `tokenizers` 1.0 writes."""
 
 import copy
 import hashlib
@@ -24,11 +24,11 @@ _MODEL_SETTINGS = [
     "unk_token",
 ]
 _TOKEN_SETTINGS = ("content", "lstrip", "rstrip", "single_word", "normalized", "special")
-_HIDDEN = "\U0010ffff\0"
+_HIDDEN = "\U0010ffff\0"  # A token with this prefix matches no real text.
 
 
 def steps(spec: Spec) -> list[Spec]:
-    """What is done to a text before the model sees it, in order, and in words that both formats share."""
+    """Returns the steps that normalize and split a text before the model, in one form for both formats."""
     found: list[Spec] = []
     for step in (step for stage in _STAGES for step in _components(spec.get(stage))):
         if step["type"] == "ByteLevel":
@@ -50,19 +50,19 @@ def steps(spec: Spec) -> list[Spec]:
 
 
 def is_byte_level(spec: Spec) -> bool:
-    """Whether each character of a token stands for one byte."""
+    """Returns whether each character of a token stands for one byte."""
     kinds = [step["type"] for stage in _STAGES for step in _components(spec.get(stage))]
     return "ByteLevel" in kinds or bool(spec["model"].get("byte_level"))
 
 
 def tokens(model: Spec) -> dict[str, int]:
-    """The model's ids by spelling."""
+    """Returns the model's ids by spelling."""
     vocab = model["vocab"]
     return vocab if isinstance(vocab, dict) else {token: i for i, (token, _) in enumerate(vocab)}
 
 
-def essence(spec: Spec) -> str:
-    """A hash of all that decides the ids, the same for each way to save one tokenizer."""
+def canonical_hash(spec: Spec) -> str:
+    """Returns a hash of everything that affects the ids. It does not depend on how the tokenizer was saved."""
     model = spec["model"]
     scores = [] if isinstance(model["vocab"], dict) else [score for _, score in model["vocab"]]
     parts = [
@@ -77,8 +77,8 @@ def essence(spec: Spec) -> str:
     return hashlib.sha256(json.dumps(parts, sort_keys=True).encode()).hexdigest()
 
 
-def keeping_text(spec: Spec, specials: Collection[str]) -> Spec:
-    """The tokenizer with the same ids, in which no text gives one of `specials`, and nothing is random."""
+def with_specials_as_text(spec: Spec, specials: Collection[str]) -> Spec:
+    """Returns a tokenizer with the same ids, which never encodes text to one of `specials`, and has no dropout."""
     model, hidden = {**spec["model"]}, set[str]()
     if model.get("dropout"):
         model["dropout"] = None
@@ -108,7 +108,7 @@ def keeping_text(spec: Spec, specials: Collection[str]) -> Spec:
 
 
 def without_leading_space(spec: Spec) -> Spec:
-    """The tokenizer without the space or word mark that it puts before a text."""
+    """Returns the tokenizer without the space or word mark that it puts before a text."""
     changed = {**spec, **{stage: copy.deepcopy(spec[stage]) for stage in _STAGES if stage in spec}}
     for step in _components(changed.get("normalizer")):
         if step["type"] == "Prepend":

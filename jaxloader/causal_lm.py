@@ -1,7 +1,6 @@
-"""Next-token samples and batches in one pure call, for tokens or text that are already in memory.
+"""Pure functions that make next-token samples and batches from tokens or text in memory, without a loader.
 
-The token forms give a `Batch`, and the one-hot forms a plain `(x, y)`, of JAX arrays. An id outside the
-vocabulary raises `DataError`, unless it is traced.
+An id outside the vocabulary raises `DataError`. Traced ids cannot be checked.
 """
 
 from collections.abc import Callable, Sequence
@@ -30,7 +29,7 @@ __all__ = [
     "token_sample",
 ]
 
-_SCAN = 1 << 22  # Tokens checked at a time, so that a corpus is never in memory whole.
+_CHECK_CHUNK = 1 << 22  # The number of tokens checked at a time, so that a corpus need not fit in memory.
 
 
 def __dir__() -> list[str]:
@@ -38,31 +37,61 @@ def __dir__() -> list[str]:
 
 
 def token_sample(window: Array) -> Batch:
-    """Cuts windows of shape `[..., L + 1]` into inputs and labels of shape `[..., L]`.
+    """Splits windows of token ids into inputs and next-token labels.
 
-    >>> x, y = token_sample([5, 6, 7])
-    >>> x.tolist(), y.tolist()
-    ([5, 6], [6, 7])
+    Args:
+        window: Integer ids of shape `[..., L + 1]`.
+
+    Returns:
+        A `Batch` of `int32` arrays of shape `[..., L]`.
+
+    Example:
+        >>> x, y = token_sample([5, 6, 7])
+        >>> x.tolist(), y.tolist()
+        ([5, 6], [6, 7])
     """
-    return _shift(_ids(window, "window", None))
+    return _shift(_checked_ids(window, "window", None))
 
 
 def one_hot_inputs(tokens: Array, vocab_size: int, dtype: DTypeLike = np.float32) -> jax.Array:
-    """`tokens`, of any shape, one-hot along a new last axis.
+    """Encodes token ids as one-hot vectors.
 
-    >>> one_hot_inputs([2, 0], 3).tolist()
-    [[0.0, 0.0, 1.0], [1.0, 0.0, 0.0]]
+    Args:
+        tokens: Integer ids of any shape.
+        vocab_size: The number of ids in the vocabulary.
+        dtype: The dtype of the result.
+
+    Returns:
+        An array of shape `[*tokens.shape, vocab_size]`.
+
+    Example:
+        >>> one_hot_inputs([2, 0], 3).tolist()
+        [[0.0, 0.0, 1.0], [1.0, 0.0, 0.0]]
     """
-    vocab_size = _vocab_size(vocab_size)
-    return jax.nn.one_hot(_on_device(_ids(tokens, "tokens", vocab_size)), vocab_size, dtype=dtype)
+    vocab_size = _checked_vocab_size(vocab_size)
+    return jax.nn.one_hot(_to_device(_checked_ids(tokens, "tokens", vocab_size)), vocab_size, dtype=dtype)
 
 
 def one_hot_sample(
     window: Array, vocab_size: int, dtype: DTypeLike = np.float32
 ) -> tuple[jax.Array, jax.Array]:
-    """`token_sample`, with inputs and labels one-hot: each has the shape `[..., L, vocab_size]`."""
-    vocab_size = _vocab_size(vocab_size)
-    return _one_hot(_shift(_ids(window, "window", vocab_size)), vocab_size, dtype)
+    """Splits windows of token ids into one-hot inputs and next-token labels.
+
+    Args:
+        window: Integer ids of shape `[..., L + 1]`.
+        vocab_size: The number of ids in the vocabulary.
+        dtype: The dtype of the result.
+
+    Returns:
+        A pair `(x, y)` of arrays of shape `[..., L, vocab_size]`.
+
+    Example:
+        >>> x, y = one_hot_sample([2, 0], 3)
+        >>> x.tolist(), y.tolist()
+        ([[0.0, 0.0, 1.0]], [[1.0, 0.0, 0.0]])
+    """
+    vocab_size = _checked_vocab_size(vocab_size)
+    return _one_hot(_shift(_checked_ids(window, "window", vocab_size)), vocab_size, dtype)
 
 
 def token_batch(
@@ -75,28 +104,41 @@ def token_batch(
     step: Array,
     pad_id: int = 0,
 ) -> Batch:
-    """The windows that begin at `random_indices(max(1, N - context_len), batch_size, seed, step)`.
+    """Draws a batch of random windows from a sequence of token ids.
 
-    A window that runs past the end is filled with `pad_id`. Every call outside `jit` checks all `N` ids, so
-    a large corpus is better served by a `DataLoader`.
+    For `N` tokens, the windows start at `random_indices(max(1, N - context_len), batch_size, seed, step)`.
+    Each call outside `jit` checks all `N` ids, so use a `DataLoader` for a large corpus.
 
-    >>> x, y = token_batch([3, 4], vocab_size=5, batch_size=1, context_len=3, seed=0, step=0)
-    >>> x.tolist(), y.tolist()
-    ([[3, 4, 0]], [[4, 0, 0]])
+    Args:
+        tokens: Integer ids, as a list, a one-dimensional array or a `Corpus`.
+        vocab_size: The number of ids in the vocabulary.
+        batch_size: The number of windows.
+        context_len: The number of inputs in a window.
+        seed: The random seed. It may be traced.
+        step: The training step. It may be traced. The same seed and step always give the same batch.
+        pad_id: The id that fills the window if there are `context_len` tokens or fewer. It is not masked.
+
+    Returns:
+        A `Batch` of `int32` arrays of shape `[batch_size, context_len]`.
+
+    Example:
+        >>> x, y = token_batch([3, 4], vocab_size=5, batch_size=1, context_len=3, seed=0, step=0)
+        >>> x.tolist(), y.tolist()
+        ([[3, 4, 0]], [[4, 0, 0]])
     """
-    vocab_size = _vocab_size(vocab_size)
+    vocab_size = _checked_vocab_size(vocab_size)
     width = integer("context_len", context_len, 1) + 1
-    pad_id = _pad_id(pad_id, vocab_size)
-    tokens = _ids(tokens, "tokens", vocab_size)
+    pad_id = _checked_pad_id(pad_id, vocab_size)
+    tokens = _checked_ids(tokens, "tokens", vocab_size)
     if not isinstance(tokens, Corpus) and tokens.ndim != 1:
-        raise ValueError(f"tokens must have one axis, not the shape {tokens.shape}")
+        raise ValueError(f"tokens must have one axis, but its shape is {tokens.shape}")
     starts = random_indices(max(1, len(tokens) - width + 1), batch_size, seed, step)
 
     if len(tokens) < width:
-        window = jnp.pad(_on_device(tokens), (0, width - len(tokens)), constant_values=pad_id)
+        window = jnp.pad(_to_device(tokens), (0, width - len(tokens)), constant_values=pad_id)
         return _shift(jnp.broadcast_to(window, (*starts.shape, width)))
     if isinstance(tokens, jax.Array) or isinstance(starts, jax.core.Tracer):
-        return _shift(_on_device(tokens)[starts[..., None] + np.arange(width)])
+        return _shift(_to_device(tokens)[starts[..., None] + np.arange(width)])
     starts = np.asarray(starts, np.int64)
     if isinstance(tokens, Corpus):
         return _shift(store_of(tokens).windows(starts.ravel(), width).reshape(*starts.shape, width))
@@ -114,7 +156,26 @@ def one_hot_batch(
     pad_id: int = 0,
     dtype: DTypeLike = np.float32,
 ) -> tuple[jax.Array, jax.Array]:
-    """`token_batch`, with inputs and labels one-hot: each is `[batch_size, context_len, vocab_size]`."""
+    """Draws the same windows as `token_batch`, and encodes them as one-hot vectors.
+
+    Args:
+        tokens: Integer ids, as a list, a one-dimensional array or a `Corpus`.
+        vocab_size: The number of ids in the vocabulary.
+        batch_size: The number of windows.
+        context_len: The number of inputs in a window.
+        seed: The random seed. It may be traced.
+        step: The training step. It may be traced.
+        pad_id: The id that fills the window if there are `context_len` tokens or fewer.
+        dtype: The dtype of the result.
+
+    Returns:
+        A pair `(x, y)` of arrays of shape `[batch_size, context_len, vocab_size]`.
+
+    Example:
+        >>> x, y = one_hot_batch([0, 1, 2, 3], vocab_size=4, batch_size=8, context_len=2, seed=0, step=0)
+        >>> x.shape
+        (8, 2, 4)
+    """
     batch = token_batch(
         tokens,
         vocab_size=vocab_size,
@@ -124,23 +185,33 @@ def one_hot_batch(
         step=step,
         pad_id=pad_id,
     )
-    return _one_hot(batch, _vocab_size(vocab_size), dtype)
+    return _one_hot(batch, _checked_vocab_size(vocab_size), dtype)
 
 
 def byte_sample(
     text: str | bytes, *, context_len: int, vocab_size: int = 256, encode: Callable[[int], int] | None = None
 ) -> tuple[jax.Array, jax.Array]:
-    """The first window of the UTF-8 bytes of `text`, one-hot: `x` and `y` are `[context_len, vocab_size]`.
+    """Makes one-hot inputs and next-byte labels from the start of a text.
 
-    A short text is filled with zeros. `encode` then maps each byte to an id.
+    Args:
+        text: Bytes, or a string, which is encoded as UTF-8. A short text is padded with zero bytes.
+        context_len: The number of inputs.
+        vocab_size: The number of ids in the vocabulary.
+        encode: A function from a byte to its id, which is applied to the padding too. By default the id is
+            the byte's value.
 
-    >>> x, y = byte_sample("hi", context_len=2)
-    >>> x.argmax(-1).tolist(), y.argmax(-1).tolist()
-    ([104, 105], [105, 0])
+    Returns:
+        A pair `(x, y)` of `float32` arrays of shape `[context_len, vocab_size]`.
+
+    Example:
+        >>> x, y = byte_sample("hi", context_len=2)
+        >>> x.argmax(-1).tolist(), y.argmax(-1).tolist()
+        ([104, 105], [105, 0])
     """
-    x, y = byte_samples(text, context_len=context_len, window_count=1, vocab_size=vocab_size, encode=encode)[
-        0
-    ]
+    samples = byte_samples(
+        text, context_len=context_len, window_count=1, vocab_size=vocab_size, encode=encode
+    )
+    x, y = samples[0]
     return jnp.asarray(x), jnp.asarray(y)
 
 
@@ -153,33 +224,47 @@ def byte_samples(
     encode: Callable[[int], int] | None = None,
     pad_id: int = 0,
 ) -> Sequence[tuple[np.ndarray, np.ndarray]]:
-    """A lazy dataset of `window_count` evenly spaced windows, each like `byte_sample`'s, in NumPy.
+    """Makes a dataset of evenly spaced windows of a text, as one-hot inputs and next-byte labels.
 
-    Window `i` of `N` bytes begins at `i * max(1, N - context_len) // window_count`. A short text is filled
-    with `pad_id`, which `encode` then maps as it does the bytes.
+    For `N` bytes, window `i` starts at byte `i * max(1, N - context_len) // window_count`.
 
-    >>> [int(x[0].argmax()) for x, y in byte_samples(bytes(range(10)), context_len=2, window_count=4)]
-    [0, 2, 4, 6]
+    Args:
+        text: Bytes, or a string, which is encoded as UTF-8.
+        context_len: The number of inputs in a window.
+        window_count: The number of windows.
+        vocab_size: The number of ids in the vocabulary.
+        encode: A function from a byte to its id, which is applied to the padding too. By default the id is
+            the byte's value.
+        pad_id: The byte that a short text is padded with.
+
+    Returns:
+        A sequence of pairs `(x, y)` of `float32` NumPy arrays of shape `[context_len, vocab_size]`. Each pair
+        is computed when it is read.
+
+    Example:
+        >>> [int(x[0].argmax()) for x, y in byte_samples(bytes(range(10)), context_len=2, window_count=4)]
+        [0, 2, 4, 6]
     """
     context_len = integer("context_len", context_len, 1)
     window_count = integer("window_count", window_count, 0, 2**63 - 1)
-    vocab_size = _vocab_size(vocab_size)
+    vocab_size = _checked_vocab_size(vocab_size)
     if encode is not None and not callable(encode):
         raise TypeError(f"encode must be a function from a byte to an id, not {encode!r:.60}")
-    pad_id = _pad_id(pad_id, vocab_size) if encode is None else integer("pad_id", pad_id)
-    data = _utf8(text)
+    pad_id = _checked_pad_id(pad_id, vocab_size) if encode is None else integer("pad_id", pad_id)
+    data = _to_bytes(text)
 
     def id_of(byte: int, where: str) -> int:
         token = byte if encode is None else integer(f"encode({byte})", encode(byte), -(2**63))
         if not 0 <= token < vocab_size:
             raise DataError(
                 f"The byte {byte} {where} has the id {token}, outside the vocabulary of {vocab_size:,}. "
-                "Raise vocab_size, or pass an encode= that maps it inside."
+                "Increase vocab_size, or pass an encode= function that maps the byte to an id in the vocabulary."
             )
         return token
 
     table = np.zeros(256, np.int32)
-    # Only the bytes that occur, since `encode` may know no others.
+    # `encode` is called only for the bytes that occur, since it may not know the others. They are taken in
+    # the order of the text, so that an error names the first bad byte.
     for offset, byte in sorted((data.find(byte), byte) for byte in range(256)):
         if offset >= 0:
             table[byte] = id_of(byte, f"at offset {offset:,}")
@@ -195,13 +280,31 @@ def byte_batch(
     vocab_size: int = 256,
     encode: Callable[[int], int] | None = None,
 ) -> tuple[jax.Array, jax.Array]:
-    """`byte_sample` in every row: `x` and `y` are `[batch_size, context_len, vocab_size]`."""
+    """Makes a batch in which every row is the `byte_sample` of a text.
+
+    Args:
+        text: Bytes, or a string, which is encoded as UTF-8. A short text is padded with zero bytes.
+        batch_size: The number of rows.
+        context_len: The number of inputs in a row.
+        vocab_size: The number of ids in the vocabulary.
+        encode: A function from a byte to its id, as for `byte_sample`.
+
+    Returns:
+        A pair `(x, y)` of `float32` arrays of shape `[batch_size, context_len, vocab_size]`.
+
+    Example:
+        >>> x, y = byte_batch("hey", batch_size=2, context_len=2)
+        >>> y.argmax(-1).tolist()
+        [[101, 121], [101, 121]]
+    """
     batch_size = integer("batch_size", batch_size, 1)
     x, y = byte_sample(text, context_len=context_len, vocab_size=vocab_size, encode=encode)
     return jnp.broadcast_to(x, (batch_size, *x.shape)), jnp.broadcast_to(y, (batch_size, *y.shape))
 
 
 class _ByteSamples(Sequence[tuple[np.ndarray, np.ndarray]]):
+    """The dataset that `byte_samples` returns. It holds a table of ids in place of `encode`, so that it pickles."""
+
     def __init__(
         self, data: bytes, table: np.ndarray, padding: int, context_len: int, count: int, vocab_size: int
     ) -> None:
@@ -230,11 +333,11 @@ class _ByteSamples(Sequence[tuple[np.ndarray, np.ndarray]]):
         )
 
 
-def _ids(tokens: Array, name: str, vocab_size: int | None) -> Array:
-    """`tokens` as a corpus, a NumPy array or a tracer, with every id that can be known checked."""
+def _checked_ids(tokens: Array, name: str, vocab_size: int | None) -> Array:
+    """Returns `tokens` as a corpus, a NumPy array or a tracer. The ids are checked unless they are traced."""
     if isinstance(tokens, Corpus):
-        for start in range(0, len(tokens), _SCAN):
-            _check(tokens[start : start + _SCAN], name, vocab_size, start)
+        for start in range(0, len(tokens), _CHECK_CHUNK):
+            _check_range(tokens[start : start + _CHECK_CHUNK], name, vocab_size, start)
         return tokens
     if isinstance(tokens, str):
         raise TypeError(f"{name} must hold integer ids, not text. Encode it first, or use byte_sample.")
@@ -244,31 +347,32 @@ def _ids(tokens: Array, name: str, vocab_size: int | None) -> Array:
         ids = jnp.asarray(tokens)
     if not ids.size:
         return ids.astype(np.int32)
-    if ids.dtype.kind in "Of" and isinstance(tokens, list | tuple):  # As NumPy reads ids past int64.
+    if ids.dtype.kind in "Of" and isinstance(tokens, list | tuple):
+        # NumPy turns integers that do not fit int64 into floats or objects. Report those as out of range.
         exact = np.array(tokens, object)
         if all(isinstance(token, int) for token in exact.flat):
-            _check(exact, name, vocab_size)
+            _check_range(exact, name, vocab_size)
     if ids.dtype.kind not in "iu":
         raise TypeError(f"{name} must hold integer ids, not {ids.dtype}")
     if isinstance(ids, np.ndarray):
-        _check(ids, name, vocab_size)
+        _check_range(ids, name, vocab_size)
     return ids
 
 
-def _check(ids: np.ndarray, name: str, vocab_size: int | None, offset: int = 0) -> None:
+def _check_range(ids: np.ndarray, name: str, vocab_size: int | None, offset: int = 0) -> None:
     limit = vocab_size or INT32_MAX + 1
     if (at := first_outside(ids, limit)) is None:
         return
     where = np.unravel_index(at, ids.shape)
     place = f"{name}[{', '.join(str(offset + i) for i in where)}]" if where else name
-    scope = f"the vocabulary of {limit:,}" if vocab_size else "what int32 holds"
-    advice = "Raise vocab_size" if vocab_size and ids[where] > 0 else "Remove it"
+    scope = f"the vocabulary of {limit:,}" if vocab_size else "the range of ids"
+    advice = "Increase vocab_size" if vocab_size and ids[where] > 0 else "Remove it"
     raise DataError(
         f"{place} is {ids[where]}, outside {scope} (0 to {limit - 1:,}). {advice}, or check the tokenizer."
     )
 
 
-def _on_device(ids: Array) -> jax.Array:
+def _to_device(ids: Array) -> jax.Array:
     # astype copies, so a CPU device never shares the caller's memory.
     return jnp.asarray((ids[:] if isinstance(ids, Corpus) else ids).astype(np.int32))
 
@@ -279,7 +383,7 @@ def _shift(windows: Array) -> Batch:
         raise ValueError(
             f"a window needs at least 2 ids along its last axis, but its shape is {windows.shape}"
         )
-    return Batch(_on_device(windows[..., :-1]), _on_device(windows[..., 1:]))
+    return Batch(_to_device(windows[..., :-1]), _to_device(windows[..., 1:]))
 
 
 def _one_hot(batch: Batch, vocab_size: int, dtype: DTypeLike) -> tuple[jax.Array, jax.Array]:
@@ -287,20 +391,20 @@ def _one_hot(batch: Batch, vocab_size: int, dtype: DTypeLike) -> tuple[jax.Array
     return jax.nn.one_hot(x, vocab_size, dtype=dtype), jax.nn.one_hot(y, vocab_size, dtype=dtype)
 
 
-def _vocab_size(value: object) -> int:
+def _checked_vocab_size(value: object) -> int:
     return integer("vocab_size", value, 1, INT32_MAX + 1)
 
 
-def _pad_id(value: object, vocab_size: int) -> int:
+def _checked_pad_id(value: object, vocab_size: int) -> int:
     pad_id = integer("pad_id", value, -(2**63))
     if not 0 <= pad_id < vocab_size:
         raise DataError(
-            f"pad_id is {pad_id}, outside the vocabulary of {vocab_size:,}. Choose an id inside it."
+            f"pad_id is {pad_id}, outside the vocabulary of {vocab_size:,}. Choose an id from 0 to {vocab_size - 1:,}."
         )
     return pad_id
 
 
-def _utf8(text: object) -> bytes:
+def _to_bytes(text: object) -> bytes:
     if isinstance(text, bytes | bytearray):
         return bytes(text)
     if not isinstance(text, str):
@@ -309,5 +413,5 @@ def _utf8(text: object) -> bytes:
         return text.encode()
     except UnicodeEncodeError as error:
         raise DataError(
-            f"text[{error.start}] is {text[error.start]!a}, half of a character, with no UTF-8. Remove it."
+            f"text[{error.start}] is {text[error.start]!a}, a lone surrogate, which UTF-8 cannot encode. Remove it."
         ) from None

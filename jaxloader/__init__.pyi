@@ -37,6 +37,7 @@ from .sampling.samplers import random_indices as random_indices
 from .sampling.samplers import sequential_indices as sequential_indices
 from .sampling.samplers import shuffled_indices as shuffled_indices
 from .sampling.schedule import stages as stages
+from .streams.stream import stream as stream
 from .text.alpaca import Alpaca as Alpaca
 from .text.alpaca import alpaca_format as alpaca_format
 from .text.alpaca import load_alpaca as load_alpaca

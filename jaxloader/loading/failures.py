@@ -18,6 +18,10 @@ class Failure:
         self.step, self.error, self.skips_step = step, error, skips_step
 
 
+class EndOfStream(IndexError):
+    """The step is past the end of a finite run over a stream. That end is known only once it has been read."""
+
+
 def add_step_note(
     error: Exception, step: int, names: Sequence[str] = (), draw: Draw | None = None
 ) -> Exception:

@@ -36,6 +36,10 @@ _REMOTE_BLOCK_ROWS = 512
 """Enough rows to keep the connections to remote storage busy, and few enough to arrive soon."""
 _REMOTE_STEPS_AHEAD = 32
 
+# A stream's first chunks are small, and a job waits until all of its rows have been built. So its jobs are short.
+_STREAM_BLOCK_TOKENS = 2**18
+_STREAM_JOBS_AHEAD = 8
+
 # Handing over a collated batch can cost as much as making it, so quick and small ones go in groups.
 _GROUP_SECONDS_PER_STEP = 0.002
 _GROUP_BYTES = 2**24
@@ -75,7 +79,7 @@ class Feed:
 
     def reset(self) -> None:
         """Frees the rows that were cached for later steps, and ends the worker processes."""
-        reader = self._reader.for_iterator()
+        reader = self._reader.for_iterator(use_threads=self.threads > 0)
         self._blocks = functools.cache(reader.blocks)
         workers, self._workers = (
             self._workers,
@@ -146,7 +150,8 @@ class Feed:
     def _steps_ahead(self, job_steps: int) -> int:
         if self._prefetch is not None:
             return self._prefetch + -self._prefetch % self._steps_per_batch
-        return max(max(_JOBS_AHEAD, 2 * self.threads) * job_steps, _REMOTE_STEPS_AHEAD * self._remote)
+        jobs = _STREAM_JOBS_AHEAD if self.plan.streams else _JOBS_AHEAD
+        return max(max(jobs, 2 * self.threads) * job_steps, _REMOTE_STEPS_AHEAD * self._remote)
 
     def _job_steps(self, size: int) -> int:
         if not self._reader.collates and size not in self._block_steps:
@@ -161,6 +166,8 @@ class Feed:
         row_bytes = sum(column.itemsize * math.prod(column.shape[1:]) for column in schema.values())
         steps = min(_BLOCK_TOKENS // width(schema), _BLOCK_BYTES // row_bytes) // rows
         steps = min(steps, _BLOCK_BATCHES * self._steps_per_batch)
+        if self.plan.streams:
+            steps = min(steps, _STREAM_BLOCK_TOKENS // (size * width(schema)))
         return min(steps, _REMOTE_BLOCK_ROWS // held) if self._remote else steps
 
     def _whole_batches(self, steps: int) -> int:

@@ -11,7 +11,7 @@ import grain
 from jaxloader.aliases import Tree
 from jaxloader.arguments import integer
 from jaxloader.loading.delivery import Ready, launch
-from jaxloader.loading.failures import Failure
+from jaxloader.loading.failures import EndOfStream, Failure
 from jaxloader.loading.feed import Feed
 from jaxloader.loading.prefetch import Job, ThreadPool, exiting
 from jaxloader.loading.state import restored_step, saved_state
@@ -24,7 +24,8 @@ class LoaderIterator(grain.DatasetIterator):
     """Yields a loader's batches in order, and prefetches them on background threads. `iter(loader)` returns one.
 
     Its position is just the number `step`, so it can be saved and restored in constant time. If a step's data is
-    bad, `next` raises the error and moves past that step. Use an iterator from one thread at a time.
+    bad, `next` raises the error and moves past that step. After an error in a stream, it tries the same step again.
+    Use an iterator from one thread at a time.
 
     >>> import jaxloader as jl
     >>> loader = jl.DataLoader(range(100), 2)
@@ -65,6 +66,9 @@ class LoaderIterator(grain.DatasetIterator):
             )
             raise
         failure, self._step = batch, next_step
+        if isinstance(failure.error, EndOfStream):
+            self._release()
+            raise StopIteration
         if not failure.skips_step:
             self._cancel_jobs()
             self._feed.reset()

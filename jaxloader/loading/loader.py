@@ -16,7 +16,7 @@ from jaxloader.aliases import Dataset, Tree
 from jaxloader.arguments import INT32_MAX, flag, integer, position, seed_value
 from jaxloader.datasets.base import RowDataset
 from jaxloader.datasets.contract import check_dataset
-from jaxloader.datasets.mixture import Mixture, as_mixture, uses_carry, warn_of_drift
+from jaxloader.datasets.mixture import Mixture, StreamedDataset, as_mixture, uses_carry, warn_of_drift
 from jaxloader.datasets.rows import width
 from jaxloader.datasets.tokens import TokenDataset
 from jaxloader.datasets.windows import Windows
@@ -48,7 +48,7 @@ class DataLoader:
     saved, or call `batch(step)` for any one of them.
 
     Args:
-        data: A dataset, which is anything with `len` and integer indexing, or a mixture from `mix`.
+        data: A dataset, which is anything with `len` and integer indexing; a `stream`; or a mixture from `mix`.
         batch_size: The number of rows in a step, over all devices and processes. Pass `stages` for a schedule.
         shuffle: Whether to draw the rows in a new random order in each epoch. Each row is drawn once an epoch.
         seed: Decides the order, the random numbers of `transform`, and the column "key". From 0 to 2**32 - 1.
@@ -97,9 +97,9 @@ class DataLoader:
     skip: Mapping[int, int] | None = None
 
     def __post_init__(self) -> None:
-        self._check_arguments()
         if self.columns is not None:
             object.__setattr__(self, "columns", column_names(self.columns))
+        self._check_arguments()
         if self.skip is not None:
             object.__setattr__(self, "skip", dict(self._plan.skip))
         if self.skip:
@@ -114,6 +114,11 @@ class DataLoader:
     def __len__(self) -> int:
         if self.epochs is None:
             raise TypeError("This loader is endless, so it has no len. Pass epochs=, or use loader.epoch(e).")
+        if self._streams:
+            raise TypeError(
+                "A loader over a stream has no len, because its length is known only at the end. Count the steps "
+                "as you iterate, or tokenize the records first."
+            )
         return self._plan.steps
 
     def __bool__(self) -> bool:
@@ -121,11 +126,14 @@ class DataLoader:
 
     def __repr__(self) -> str:
         plan = self._plan
-        if isinstance(self.data, RowDataset | Mixture):
+        if isinstance(self.data, RowDataset | Mixture | StreamedDataset):
             data = repr(self.data)
         else:
             data = f"{type(self.data).__name__} of {counted(len(self.data), 'sample')}"
-        length = "endless" if self.epochs is None else counted(len(self), "step")
+        if self.epochs is None:
+            length = "endless"
+        else:
+            length = counted(self.epochs, "epoch") if self._streams else counted(len(self), "step")
         start = f" from epoch {plan.first_epoch}" if plan.first_epoch else ""
         options = {"columns": self.columns, "skip": self.skip, "sharding": self._sharding}
         extras = "".join(f", {name}={value}" for name, value in options.items() if value)
@@ -154,6 +162,8 @@ class DataLoader:
 
     def batch(self, step: int) -> Tree:
         """Returns the batch of `step` on the devices. The time that this takes does not depend on `step`.
+
+        A stream is the exception: the first time that a step is asked for, all the chunks before it are built.
 
         >>> DataLoader(range(10), 2).batch(3).tolist()
         [6, 7]
@@ -190,6 +200,7 @@ class DataLoader:
         >>> len(DataLoader(range(10), 4, shuffle=True).epoch(7))
         3
         """
+        self._refuse_streams("epoch()")
         self._require_built_in_sampler("epoch()")
         if self._plan.skip:
             raise ValueError(
@@ -210,6 +221,7 @@ class DataLoader:
         >>> DataLoader(range(10), 2).to_grain().map(lambda batch: -batch)[1]
         array([-2, -3])
         """
+        self._refuse_streams("to_grain()")
         return self._reader.to_grain()
 
     def explain(self, step: int) -> Explanation:
@@ -273,6 +285,7 @@ class DataLoader:
         >>> jax.jit(lambda resident, step: resident.batch(step).inputs)(resident, 1).tolist()
         [[2, 3], [3, 4]]
         """
+        self._refuse_streams("on_device()")
         if not isinstance(self.data, TokenDataset):
             raise TypeError(
                 f"on_device needs a TokenDataset, not {type(self.data).__name__}. Iterate over the loader instead."
@@ -289,7 +302,7 @@ class DataLoader:
     def _plan(self) -> Plan:
         datasets, shares = as_mixture(self.data)
         return Plan(
-            sizes={name: len(data) for name, data in datasets.items()},
+            sizes={name: MAX_SIZE if name in self._streams else len(data) for name, data in datasets.items()},
             shares=shares,
             batch_size=as_stages(self.batch_size, lambda size: integer("batch_size", size, 1, INT32_MAX)),
             sampler=self.sampler or (shuffled_indices if self.shuffle else sequential_indices),
@@ -299,7 +312,14 @@ class DataLoader:
             drop_last=flag("drop_last", self.drop_last),
             skip=skipped_steps(self.skip),
             carry=uses_carry(self.data),
+            streams=self._streams,
         )
+
+    @functools.cached_property
+    def _streams(self) -> frozenset[str]:
+        """The names of the sources that are streams."""
+        datasets = as_mixture(self.data)[0]
+        return frozenset(name for name, data in datasets.items() if isinstance(data, StreamedDataset))
 
     @functools.cached_property
     def _reader(self) -> StepReader:
@@ -359,9 +379,15 @@ class DataLoader:
         flag("pin_memory", self.pin_memory)
         if flag("shuffle", self.shuffle) and self.sampler is not None:
             raise ValueError("shuffle=True and sampler= both set the order. Pass only one of them.")
-        if not isinstance(self.data, Mixture):
+        if self.sampler is not None:
+            self._refuse_streams("sampler=")
+        if self.processes:
+            self._refuse_streams("processes=", "every worker process would have to build every chunk")
+        if "index" in (self.columns or ()):
+            self._refuse_streams('The column "index"')
+        if not isinstance(self.data, Mixture | StreamedDataset):
             check_dataset(self.data, "The dataset")
-        elif self.epochs is not None:
+        if isinstance(self.data, Mixture) and self.epochs is not None:
             raise ValueError("A mixture is endless, so it takes no epochs=. Stop at a step of your choice.")
         if isinstance(self.batch_size, dict):
             raise TypeError(f"batch_size is a dict. For a schedule, pass stages({self.batch_size}).")
@@ -399,6 +425,13 @@ class DataLoader:
                 )
                 return
 
+    def _refuse_streams(self, feature: str, reason: str = "a stream's rows have no fixed indices") -> None:
+        if self._streams:
+            raise ValueError(
+                f"{feature} does not work with a stream, because {reason}. Make a corpus of the records with "
+                "tokenize first, and load that."
+            )
+
     def _require_built_in_sampler(self, feature: str) -> None:
         if self._plan.order == "custom":
             raise ValueError(
@@ -407,6 +440,7 @@ class DataLoader:
             )
 
     def _require_invertible_order(self, feature: str) -> None:
+        self._refuse_streams(feature)
         self._require_built_in_sampler(feature)
         if self._plan.order == "random":
             raise ValueError(

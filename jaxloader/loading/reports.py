@@ -19,7 +19,7 @@ class Origin:
 
     Attributes:
         source: The name of the dataset. It is None for a filler row, as are `index` and `epoch`.
-        index: The index of the row in that dataset.
+        index: The index of the row in that dataset. For a stream, it is the number of rows before it in the run.
         epoch: The epoch of that dataset in which the row was drawn.
         spans: The files, documents or records that the row was made from.
     """
@@ -46,14 +46,15 @@ class Explanation(tuple[Origin, ...]):
 
 def explain(reader: StepReader, step: int) -> Explanation:
     """Returns the origin of each row of `step`."""
-    plan, origins = reader.plan, []
+    plan, origins = reader.ending_in(range(step, step + 1)).plan, []
     draw = plan.draw(range(step, step + 1), np.arange(reader.batch_size(step)))
     for source, index, rank in zip(*(array[0].tolist() for array in draw), strict=True):
         if source == FILLER:
             origins.append(Origin(None, None, None, ()))
             continue
         name = plan.names[source]
-        origins.append(Origin(name, index, rank // plan.sizes[name], reader.sources[name].spans(index)))
+        epoch = reader.streams[name].epoch_of(rank) if name in plan.streams else rank // plan.sizes[name]
+        origins.append(Origin(name, index, epoch, reader.sources[name].spans(index)))
     return Explanation(origins)
 
 
@@ -72,7 +73,7 @@ class SourceUsage:
     rows: int
     tokens: int | None
     learned_tokens: int | None
-    epochs: float
+    epochs: float | None
 
 
 class Usage(dict[str, SourceUsage]):
@@ -82,16 +83,20 @@ class Usage(dict[str, SourceUsage]):
         lines = [["source", "rows", "tokens", "learned tokens", "epochs"]]
         for name, used in self.items():
             counts = ["-" if count is None else f"{count:,}" for count in astuple(used)[:-1]]
-            lines.append([name, *counts, f"{used.epochs:,.3f}"])
+            lines.append([name, *counts, "-" if used.epochs is None else f"{used.epochs:,.3f}"])
         return table(lines)
 
 
 def usage(reader: StepReader, steps: int) -> Usage:
     """Returns how much of each source the first `steps` steps use."""
-    rows, skipped = reader.plan.used(steps)
+    plan = reader.plan
+    if plan.epochs is not None and (steps := min(steps, plan.steps)):
+        plan = reader.plan_for(range(steps - 1, steps))  # A stream may end before that.
+    rows, skipped = plan.used(steps)
     result = Usage()
-    for name, size in reader.plan.sizes.items():
+    for name, size in plan.sizes.items():
         means = reader.sources[name].row_tokens()
         tokens, learned = (None if mean is None else round(Fraction(mean) * rows[name]) for mean in means)
-        result[name] = SourceUsage(rows[name], tokens, learned, (rows[name] + skipped[name]) / size)
+        epochs = None if name in plan.streams else (rows[name] + skipped[name]) / size
+        result[name] = SourceUsage(rows[name], tokens, learned, epochs)
     return result

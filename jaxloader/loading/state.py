@@ -16,8 +16,10 @@ from jaxloader.datasets.mixture import as_percentages, as_source_code
 from jaxloader.errors import StateError
 from jaxloader.sampling.interleave import Shares
 from jaxloader.sampling.plan import Plan
-from jaxloader.sampling.samplers import sequential_indices
+from jaxloader.sampling.samplers import MAX_SIZE, sequential_indices
 from jaxloader.sampling.schedule import Stages
+from jaxloader.streams import state as stream_state
+from jaxloader.streams.source import StreamSource
 from jaxloader.terminal import counted
 
 T = TypeVar("T")
@@ -26,7 +28,7 @@ FORMAT = 1
 
 _ROWS = "ids and labels"
 """The key under which the fingerprint of a dataset of examples has a hash of all its tokens."""
-_ARGUMENTS = ("context_len", "stride", "pad_id")
+_ARGUMENTS = ("context_len", "stride", "pad_id", "buffer")
 """The keys of a fingerprint that are arguments of the dataset, so that a message can say what to pass."""
 _MAX_STAGES_SHOWN = 8
 
@@ -36,8 +38,10 @@ _Share = Annotated[str, msgspec.Meta(pattern=r"^[1-9][0-9]{0,3999}(/[1-9][0-9]{0
 
 
 class _SavedSource(msgspec.Struct):
-    rows: _Positive
+    rows: _Positive | None
+    """None for a stream."""
     fingerprint: dict[str, str | int | bool | None]
+    stream: stream_state.SavedStream | None = None
 
 
 class _SavedState(msgspec.Struct):
@@ -66,11 +70,18 @@ class RunInfo:
     fingerprints: Mapping[str, Fingerprint]
     random_rows: bool
     """Whether the seed affects the rows themselves, through a transform or the column "key"."""
+    streams: Mapping[str, StreamSource]
 
 
 def saved_state(run: RunInfo, step: int) -> dict[str, Any]:
     """Returns the state of an iterator whose next step is `step`, in plain Python values."""
     plan = run.plan
+    sources: dict[str, dict[str, Any]] = {
+        name: {"rows": rows, "fingerprint": dict(run.fingerprints[name])} for name, rows in plan.sizes.items()
+    }
+    for name, stream in run.streams.items():
+        drawn = plan.given(plan.reached(step))[name]
+        sources[name] |= {"rows": None, "stream": stream_state.saved_stream(stream, drawn)}
     return {
         "format": FORMAT,
         "step": step,
@@ -85,10 +96,7 @@ def saved_state(run: RunInfo, step: int) -> dict[str, Any]:
         "first_epoch": plan.first_epoch,
         "epochs": plan.epochs,
         "drop_last": plan.drop_last,
-        "sources": {
-            name: {"rows": rows, "fingerprint": dict(run.fingerprints[name])}
-            for name, rows in plan.sizes.items()
-        },
+        "sources": sources,
         **({"skip": [list(entry) for entry in plan.skip.items()]} if plan.skip else {}),
         **({"carry": True} if plan.carry else {}),
     }
@@ -100,7 +108,7 @@ def restored_step(run: RunInfo, state: object) -> int:
     old, step = _saved_plan(saved), saved.step
     if step == 0 and old.first_epoch == run.plan.first_epoch:
         return step
-    if differences := list(_differences(saved, old, run)):
+    if differences := list(_differences(saved, old, run)) or list(_restore_streams(saved, old, run)):
         raise StateError(
             f"This loader would not have given the same {counted(step, 'step')} as the run that saved the state:\n"
             + "".join(f"- {difference}\n" for difference in differences)
@@ -166,8 +174,10 @@ def _saved_plan(saved: _SavedState) -> Plan:
     shares = {start: {name: Fraction(text) for name, text in texts.items()} for start, texts in saved.weights}
     if any(sum(stage.values()) != 1 or stage.keys() - saved.sources.keys() for stage in shares.values()):
         raise _damaged("weights", "does not divide the rows among its sources")
+    if any((source.rows is None) == (source.stream is None) for source in saved.sources.values()):
+        raise _damaged("sources", "has a source with neither a number of rows nor the chunks of a stream")
     plan = Plan(
-        {name: source.rows for name, source in saved.sources.items()},
+        {name: source.rows or MAX_SIZE for name, source in saved.sources.items()},
         Stages(shares),
         Stages(dict(saved.batch_size)),
         sequential_indices,  # This plan is only used to count rows, so any order will do.
@@ -243,6 +253,26 @@ def _differences(saved: _SavedState, old: Plan, run: RunInfo) -> Iterator[str]:
             yield f"with epochs={new.epochs} the run has {new.rows:,} rows, but {drawn:,} were drawn. Raise epochs."
 
 
+def _restore_streams(saved: _SavedState, old: Plan, run: RunInfo) -> Iterator[str]:
+    """Gives each stream its saved chunks, or yields what differs. This builds a chunk, so it is checked last."""
+    new, step = run.plan, saved.step
+    for name, stream in run.streams.items():
+        if not (drawn := new.given(new.reached(step))[name]):
+            continue
+        progress = stream_state.parse(saved.sources[name].stream, stream, drawn, old.epochs)
+        if progress is None:
+            raise _damaged("sources", f"has chunks that the stream {name!r} cannot have had by step {step}")
+        if progress.rows < drawn and (old.epochs, old.drop_last) != (new.epochs, new.drop_last):
+            yield (
+                f"the run ended on a partial batch, which this loader would make differently. Pass epochs={old.epochs} "
+                f"and drop_last={old.drop_last}, or call seek({step}) to continue with more epochs or new data."
+            )
+        elif new.epochs is not None and progress.epoch >= new.epochs:
+            yield f"the stream had begun epoch {progress.epoch}, counted from 0, but epochs={new.epochs}. Raise epochs."
+        elif difference := stream.restore(progress):
+            yield difference
+
+
 def _weights_difference(old: Stages[Shares], new: Stages[Shares], at: int, step: int) -> str:
     was, now = as_percentages(old.at(at)), as_percentages(new.at(at))
     change = (
@@ -282,6 +312,9 @@ def _source_differences(saved: _SavedState, old_plan: Plan, run: RunInfo, name: 
     old, new = saved.sources[name].fingerprint, run.fingerprints[name]
     of = f"of source {name!r}" if len(run.plan.sizes) > 1 else "of the data"
     advice = f"Use the data of that run. {_new_data_advice(old_plan, saved.step)}"
+    if (was_stream := saved.sources[name].rows is None) != (name in run.streams):
+        yield f"the kind {of} has changed: it was {'' if was_stream else 'not '}a stream. {advice}"
+        return
     # An option is in a fingerprint only while it is used, so one may have more keys than the other.
     if bool(old) != bool(new) or not (old.keys() <= new.keys() or new.keys() <= old.keys()):
         yield f"the kind {of} has changed. {advice}"

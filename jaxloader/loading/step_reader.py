@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import copy
+import dataclasses
 import functools
 import sys
 from collections.abc import Iterator, Mapping, Sequence
@@ -13,7 +14,7 @@ import numpy as np
 
 from jaxloader.aliases import Dataset, Tree
 from jaxloader.datasets.base import Source, form_of, source_of
-from jaxloader.datasets.mixture import Mixture, as_mixture
+from jaxloader.datasets.mixture import Mixture, as_mixture, check_sources_agree
 from jaxloader.datasets.rows import Rows, common_form, conformed, filled, widen
 from jaxloader.datasets.windows import JoinedWindows
 from jaxloader.devices.leaves import as_numpy, map_arrays
@@ -21,7 +22,7 @@ from jaxloader.errors import DataError
 from jaxloader.loading.block_cache import BlockCache
 from jaxloader.loading.collate import default_collate, list_collate, stack_collate
 from jaxloader.loading.columns import choose_columns
-from jaxloader.loading.failures import Failure, add_step_note
+from jaxloader.loading.failures import EndOfStream, Failure, add_step_note
 from jaxloader.loading.samples import (
     Collator,
     Transform,
@@ -36,6 +37,8 @@ from jaxloader.sampling.blocks import BlockOrder
 from jaxloader.sampling.keys import row_generator
 from jaxloader.sampling.plan import FILLER, Draw, Plan
 from jaxloader.sampling.samplers import order_of
+from jaxloader.streams.source import ChunkFailure, ReadAhead
+from jaxloader.streams.stream import open_stream
 
 if TYPE_CHECKING:
     import grain
@@ -71,6 +74,7 @@ class StepReader:
     Attributes:
         plan: Decides which rows each step has.
         sources: The data by name: a `Source` for each dataset if `built_in`, and otherwise a `UserDataset`.
+        streams: The sources that are streams, by name. A stream is read as a `Source` even if not `built_in`.
         built_in: Whether all datasets are jaxloader's own. Their rows are read as arrays, and a last batch that is
             not full gets masked filler rows. Other datasets are read as Python samples, and their last batch is short.
         collates: Whether Python handles each row: for a user's dataset, a transform or a collator. Otherwise the
@@ -90,7 +94,7 @@ class StepReader:
     ) -> None:
         datasets = as_mixture(data)[0]
         self.plan, self._transform, self._collate = plan, transform, collate or stack_collate
-        self.built_in = all(map(is_built_in, datasets.values()))
+        self.built_in = all(name in plan.streams or is_built_in(each) for name, each in datasets.items())
         self.custom_collator = self._collate not in (stack_collate, default_collate)
         self.collates = not self.built_in or transform is not None or self.custom_collator
         self.stays_on_host = collate is list_collate
@@ -100,9 +104,18 @@ class StepReader:
                 "sample, and take random numbers from the rng that transform= is given."
             )
         open_source = source_of if self.built_in else UserDataset
-        self.sources: dict[str, Any] = {name: open_source(dataset) for name, dataset in datasets.items()}
+        self.streams: dict[str, Any] = {
+            name: open_stream(each, plan, name) for name, each in datasets.items() if name in plan.streams
+        }
+        self.sources: dict[str, Any] = {
+            name: self.streams.get(name) or open_source(each) for name, each in datasets.items()
+        }
+        if self.streams and self.built_in:  # mix() has checked only the sources that are not streams.
+            check_sources_agree(
+                self.sources | {name: each.first_chunk for name, each in self.streams.items()}
+            )
         self.columns = choose_columns(columns, self.sources)
-        self._pad_id = getattr(data, "pad_id", 0)
+        self._pad_id = getattr(self.streams.get(plan.names[0], data), "pad_id", 0)
         can_join = self.built_in and len(datasets) > 1 and not self.columns.data_names
         self._joined_windows = JoinedWindows.of(tuple(self.sources.values())) if can_join else None
         self._held_rows: Mapping[int, np.ndarray] = {}
@@ -118,9 +131,15 @@ class StepReader:
         reader._held_rows = held_rows
         return reader
 
-    def for_iterator(self) -> StepReader:
-        """Returns a reader for steps that are read in order. It keeps the open blocks of `block_shuffle` in memory."""
+    def for_iterator(self, use_threads: bool = False) -> StepReader:
+        """Returns a reader for steps that are read in order.
+
+        It keeps the open blocks of `block_shuffle` in memory. With `use_threads`, it builds a stream's next chunk
+        in the background.
+        """
         reader = copy.copy(self)
+        reader.streams = {name: ReadAhead(stream, use_threads) for name, stream in self.streams.items()}
+        reader.sources = self.sources | reader.streams
         reader._block_caches = self._new_block_caches()
         return reader
 
@@ -140,7 +159,9 @@ class StepReader:
     def run_info(self) -> RunInfo:
         """What a saved state records about this run. It is computed on first use, because fingerprints read data."""
         fingerprints = {name: source.fingerprint() for name, source in self.sources.items()}
-        return RunInfo(self.plan, fingerprints, self._transform is not None or "key" in self.columns.own)
+        return RunInfo(
+            self.plan, fingerprints, self._transform is not None or "key" in self.columns.own, self.streams
+        )
 
     def batch_size(self, step: int) -> int:
         """The number of rows in the global batch of `step`, including filler rows."""
@@ -150,9 +171,38 @@ class StepReader:
         """The rows that are read of a batch of `size`."""
         return self._held_rows[size] if size in self._held_rows else np.arange(size)
 
+    def plan_for(self, steps: range) -> Plan:
+        """Builds the chunks of streams as far as `steps` need them, and returns the plan that holds for those steps.
+
+        That is `plan`, unless a stream with `epochs` ends before them or within them. Then it is the finite plan.
+        Every process builds the same chunks here, whichever rows it holds, so all meet an error at the same step.
+        """
+        plan = self.plan
+        if self.streams:
+            before, after = plan.given(plan.position(steps.start)), plan.given(plan.reached(steps.stop))
+            for name, stream in self.streams.items():
+                if (total := stream.total_rows(before[name], after[name])) is not None:
+                    return dataclasses.replace(plan, sizes={name: total}, epochs=1)
+        return plan
+
+    def ending_in(self, steps: range) -> StepReader:
+        """Returns a reader with `plan_for(steps)`. Raises `EndOfStream` unless that plan has all of `steps`."""
+        if (plan := self.plan_for(steps)) is self.plan:
+            return self
+        if not plan.steps and not steps.start:
+            raise ValueError(
+                f"The stream has {plan.rows:,} rows, which leaves no batch. Use a smaller batch_size, "
+                "drop_last=False, or a smaller skip."
+            )
+        if steps.stop > plan.steps:
+            raise EndOfStream(f"step {steps[-1]} is past the end: this loader has {plan.steps} steps")
+        reader = copy.copy(self)
+        reader.plan, reader._drawn = plan, None
+        return reader
+
     def read(self, steps: range) -> Block:
         """Reads `steps`, which must end by `plan.alike_until(steps.start)`. If the reader `collates`, one step."""
-        drawn = self._draw(steps)
+        drawn = self.ending_in(steps)._draw(steps)
         if not self.collates:
             return Block(steps, drawn.size, self._read_rows(drawn))
         samples = split_rows(self._read_rows(drawn)) if self.built_in else self._read_samples(drawn)
@@ -199,6 +249,10 @@ class StepReader:
                     content=map_arrays(lambda leaf: np.array(as_numpy(leaf)), block.content)
                 )
             return [block]
+        except (ChunkFailure, EndOfStream) as error:
+            if len(steps) == 1:
+                cause = error.error if isinstance(error, ChunkFailure) else error
+                return [Failure(steps.start, cause, skips_step=False)]
         except Exception as error:
             # Remote storage has already retried, so asking again for each step would only take longer to fail.
             if len(steps) == 1 or (self.remote and isinstance(error, OSError)):
@@ -304,6 +358,8 @@ class StepReader:
             def add_note(error: Exception, failed: slice) -> Exception:
                 return add_step_note(error, drawn.steps.start, self.plan.names, _select(part, failed))
 
+            if self.plan.names[number] in self.streams:
+                return split_rows(datasets[number].rows(part.rank))
             return datasets[number].read(part.row.tolist(), add_note)
 
         if len(datasets) == 1:

@@ -1,0 +1,1 @@
+"""Streams: a series of ordinary datasets, each built from one chunk of records."""

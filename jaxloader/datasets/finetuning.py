@@ -19,20 +19,17 @@ from jaxloader.datasets.examples import BuildInfo, Examples, examples_from_array
 from jaxloader.records import field
 from jaxloader.storage.files import HEAD_BYTES
 from jaxloader.terminal import counted, warn
-from jaxloader.text.alpaca import TEMPLATES
-from jaxloader.text.chat_pairs import ChatPairs
 from jaxloader.text.chat_template import Variables
 from jaxloader.text.chats import ChatRecipe
-from jaxloader.text.conversations import holds_messages
 from jaxloader.text.fields import Fields
 from jaxloader.text.instructions import InstructionRecipe, PlainTemplate
+from jaxloader.text.messages import holds_messages
+from jaxloader.text.pairs import AnyTemplate, choose_recipe
 from jaxloader.text.recipe import LONE_RECORD, Recipe
 from jaxloader.text.schemas import CHATS, INSTRUCTIONS, PAIRS, PROMPTS, SIDES, TOKENS
-from jaxloader.text.text_pairs import TextPairs
 from jaxloader.text.tokenized import TokenizedRecipe
 
 MAX_CONTEXT_LEN = 2**24
-AnyTemplate = PlainTemplate | os.PathLike[str] | None
 
 
 class PaddedDataset(UnpackedDataset):
@@ -371,27 +368,3 @@ def _describe_losses(examples: Examples, on_overflow: str) -> list[str]:
     if len(useless):
         sentences.append(f"The first with nothing to learn is {examples.spans(int(useless[0]))[0]}.")
     return [*sentences, "The dataset's .stats has these counts."]
-
-
-def choose_recipe(
-    first: object,
-    tokenizer: object,
-    fields: Fields,
-    template: AnyTemplate,
-    variables: Variables | None,
-    bos: bool | None,
-) -> Recipe:
-    """The recipe for pairs or prompts that the template calls for, or without one the first record."""
-    is_chat = isinstance(first, list | tuple) or (
-        isinstance(first, Mapping)
-        and holds_messages(fields.of(first, LONE_RECORD), (*SIDES, "prompt", "messages"))
-    )
-    if template is None and variables is None and not is_chat:
-        template = "short"
-    if callable(template) or (isinstance(template, str) and template in TEMPLATES):
-        if variables is not None:
-            raise ValueError(f"template_vars is for chat templates, not for template={template!r:.60}")
-        return TextPairs(tokenizer, fields, template, bos, eos=fields.schema == PAIRS)
-    if bos is not None:
-        raise ValueError("bos is for Alpaca templates; a chat template writes its own start token")
-    return ChatPairs(tokenizer, fields, template, variables)

@@ -11,9 +11,9 @@ import numpy as np
 
 from jaxloader.errors import DataError
 from jaxloader.records import limits
-from jaxloader.records.decoding import describe_broken, find_broken
-from jaxloader.records.nesting import nested
-from jaxloader.records.places import quoted
+from jaxloader.records.decoding import describe_surrogate, find_surrogate
+from jaxloader.records.locations import quoted
+from jaxloader.records.nested_values import parse_nested
 
 KNOWN_FIELDS = frozenset(
     """answer chosen completion content context conversation conversations input input_ids instruction labels
@@ -71,7 +71,7 @@ def path_prefixes(paths: Iterable[str]) -> tuple[str, ...]:
 
 
 def _follow(value: object, path: str) -> Any:
-    if isinstance(value := nested(value), list | tuple):
+    if isinstance(value := parse_nested(value), list | tuple):
         index, dot, rest = path.partition(".")
         if not re.fullmatch("-?[0-9]{1,18}", index) or not -len(value) <= int(index) < len(value):
             return None
@@ -101,8 +101,8 @@ def text_field(record: object, place: object, *names: str, required: bool = True
     if isinstance(value, bytes):
         value = value.decode("utf-8", "surrogateescape")
     if isinstance(value, str):
-        if broken := find_broken(value):
-            raise DataError(f"{place}: the field {quoted(key)} {describe_broken(broken[0])}.")
+        if broken := find_surrogate(value):
+            raise DataError(f"{place}: the field {quoted(key)} {describe_surrogate(broken[0])}.")
         return value if type(value) is str else str.__str__(value)
     if value is None or (isinstance(value, numbers.Number) and value != value):
         if required:

@@ -6,12 +6,12 @@ import numpy as np
 
 from jaxloader.errors import DataError
 from jaxloader.records.fields import describe, field_at, listed, text_field
-from jaxloader.records.places import Place, quoted
+from jaxloader.records.locations import RecordLocation, quoted
 
 Value = bool | int | float | str
 
 
-def kept_value(record: object, place: Place, name: str) -> Value:
+def kept_value(record: object, place: RecordLocation, name: str) -> Value:
     """Returns the value of the field or path `name`. Raises DataError if a column cannot hold it."""
     value = needed_value(record, place, name, "keep=")
     if isinstance(value, str | bytes):
@@ -30,7 +30,7 @@ def kept_value(record: object, place: Place, name: str) -> Value:
     )
 
 
-def needed_value(record: object, place: Place, name: str, option: str) -> object:
+def needed_value(record: object, place: RecordLocation, name: str, option: str) -> object:
     """Returns the value of the field or path `name`. If it is missing, the error says that `option` names it."""
     fields = (
         record if type(record) is dict or isinstance(record, Mapping) else getattr(record, "__dict__", {})

@@ -3,7 +3,7 @@
 import dataclasses
 import os
 
-from jaxloader.records import Records, located_in_files
+from jaxloader.records import RecordList, iter_file_records
 from jaxloader.terminal import warn
 from jaxloader.text.fields import Fields
 from jaxloader.text.notes import NoteCounts, count_notes, format_notes
@@ -50,7 +50,7 @@ def load_alpaca(path: str | os.PathLike[str]) -> list[Alpaca]:
     [Alpaca(instruction='Greet.', response='Hi', input='')]
     """
     fields, origins, notes = Fields(INSTRUCTIONS), [], NoteCounts()
-    for raw, place in located_in_files(path):
+    for raw, place in iter_file_records(path):
         record = fields.of(raw, place)
         origins.append(
             (Alpaca(record.text("prompt"), record.text("response"), record.text("input", False)), place)
@@ -62,7 +62,7 @@ def load_alpaca(path: str | os.PathLike[str]) -> list[Alpaca]:
             "itself to a dataset."
         )
         warn(" ".join([opening, *sentences]))
-    return Records((record for record, _ in origins), origins)
+    return RecordList((record for record, _ in origins), origins)
 
 
 def alpaca_format(instruction: str, input: str = "") -> str:

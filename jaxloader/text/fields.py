@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from jaxloader.corpus.columns import kept_names
 from jaxloader.errors import DataError
-from jaxloader.records import Place, Raw, fold, nested, text_field
+from jaxloader.records import Raw, RecordLocation, fold, parse_nested, text_field
 from jaxloader.records.fields import as_record, field_at, is_there, listed, matching, path_prefixes
 from jaxloader.text import schemas
 from jaxloader.text.notes import INTERNAL, RECORD, NoteCounts, count_of
@@ -42,7 +42,7 @@ class Fields:
         siblings = [f"{path.rpartition('.')[0]}.{name}" for path in paths for name in _BESIDE_MESSAGES]
         self._paths = list(dict.fromkeys(paths + siblings))
 
-    def of(self, record: object, place: Place) -> "Record":
+    def of(self, record: object, place: RecordLocation) -> "Record":
         """Wraps a mapping as a `Record`. The value at each path in `fields=` is added under that path."""
         raw = as_record(record, place)
         keys = tuple(raw)
@@ -102,7 +102,7 @@ class Record:
 
     __slots__ = ("_fields", "_map", "_notes", "_used", "place", "raw")
 
-    def __init__(self, raw: Raw, place: Place, fields: Fields, key_map: _KeyMap) -> None:
+    def __init__(self, raw: Raw, place: RecordLocation, fields: Fields, key_map: _KeyMap) -> None:
         self.raw, self.place, self._fields, self._map = raw, place, fields, key_map
         self._used: set[str] = set()
         self._notes = key_map.notes  # Shared with other records, so it is replaced and never changed.
@@ -202,7 +202,7 @@ class Record:
 
 def _texts(value: object) -> Iterator[str]:
     """Yields every text in a nested value, in lowercase, except for blanks and roles."""
-    value = nested(value)
+    value = parse_nested(value)
     if isinstance(value, Mapping):
         value = [item for key, item in value.items() if key not in ("role", "from", "type")]
     if not isinstance(value, list | tuple):

@@ -1,4 +1,4 @@
-"""Instructions: a prompt from a plain template, and a response, encoded apart."""
+"""The recipe for instructions: a prompt from an Alpaca template or a function, then a response."""
 
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -12,23 +12,25 @@ from jaxloader.text.encoder import check_text
 from jaxloader.text.engines.base import END_OF_TEXT, Encoded, Marked
 from jaxloader.text.fields import Fields, Record
 from jaxloader.text.marked import Sequences
-from jaxloader.text.markers import Markers
 from jaxloader.text.messages import is_messages
-from jaxloader.text.notes import EMPTY_ANSWER, TYPED_TOKEN, Tally
+from jaxloader.text.notes import EMPTY_ANSWER, TYPED_TOKEN
 from jaxloader.text.recipe import Recipe
+from jaxloader.text.special_tokens import SpecialTokens
 from jaxloader.text.tokenizer import encoder_of, load_tokenizer
 
 PlainTemplate = str | Callable[[Any], str]
 """A name in TEMPLATES, or a function from a record to its prompt."""
 Exchange = tuple[str | Marked, *tuple[str, ...]]
-"""The prompt, which is marked if a function made it, and the response of each side."""
+"""The prompt, followed by the response of each side. The prompt is `Marked` if a function made it."""
 _AS_JSON = (
-    "The prompt of {records} is a list of messages saved as text, and is read as it stands. For chats, use "
+    "The prompt of {records} is a list of messages saved as text, and is read as plain text. For chats, use "
     "ChatDataset."
 )
 
 
 class InstructionRecipe(Recipe[Exchange]):
+    """Encodes the prompt and the response separately, and learns only the response."""
+
     def __init__(
         self, tokenizer: object, fields: Fields, template: PlainTemplate, bos: bool | None, eos: bool
     ) -> None:
@@ -36,11 +38,11 @@ class InstructionRecipe(Recipe[Exchange]):
         self.encoder, self.fields = encoder_of(tokenizer), fields
         self.template = template
         self.template_name = "function" if callable(template) else choice("template", template, TEMPLATES)
-        self._markers = Markers(self.encoder.specials)
+        self._specials = SpecialTokens(self.encoder.specials)
         self._eos = flag("eos", eos)
         if eos and tokenizer.eos_id is None and not self.encoder.ends_with_text:
             raise ValueError(
-                f"{self.encoder.name} declares no end token, so no response could end. "
+                f"{self.encoder.name} declares no end token, so responses cannot be ended. "
                 "Pass eos= to load_tokenizer, as in load_tokenizer(spec, eos='</s>')."
             )
         start = self.encoder.start_id if bos is None else tokenizer.bos_id if flag("bos", bos) else None
@@ -51,8 +53,9 @@ class InstructionRecipe(Recipe[Exchange]):
     def options(self) -> list[object]:
         if callable(self.template):
             raise ValueError(
-                "cache_dir cannot tell when a template function changes. Pass a template by name or as Jinja "
-                "text, or leave cache_dir out."
+                "cache_dir cannot tell when a template function changes. Pass template='short' or 'stanford', "
+                "or write the format as Jinja text for ChatDataset, PreferenceDataset or PromptDataset. To keep the "
+                "function, leave cache_dir out."
             )
         return [self.template, self._start_id, self._eos]
 
@@ -60,10 +63,10 @@ class InstructionRecipe(Recipe[Exchange]):
         return self.with_responses(record, *self.read_question(record), [record.text("response")])
 
     def read_question(self, record: Record) -> tuple[str | Marked, str]:
-        """The prompt, and the content that it is made of."""
+        """Returns the prompt, and the content that it was made from."""
         template = self.template
         instruction, input = record.text("prompt", not callable(template)), record.text("input", False)
-        if self._markers.at_edge(instruction):
+        if self._specials.at_edge(instruction):
             record.note(TYPED_TOKEN)
         if not callable(template):
             if instruction[:1] == "[" and is_messages(instruction):
@@ -71,12 +74,12 @@ class InstructionRecipe(Recipe[Exchange]):
             return TEMPLATES[template](instruction, input), f"{instruction}\0{input}"
         record.use_all()
         try:
-            text = template(_Offered(self.fields.of(self._markers.protect(record.raw), record.place)))
+            text = template(_TemplateRecord(self.fields.of(self._specials.escape(record.raw), record.place)))
         except Exception as error:
             error.add_note(f"while the template function made the prompt of {record.place}")
             raise
         check_text(text, f"the template function's result for {record.place}")
-        return self._markers.reveal(text, []), f"{instruction}\0{input}"
+        return self._specials.unescape(text, []), f"{instruction}\0{input}"
 
     def with_responses(
         self, record: Record, prompt: str | Marked, content: str, responses: list[str]
@@ -84,7 +87,7 @@ class InstructionRecipe(Recipe[Exchange]):
         for response in responses:
             if not response or response.isspace():
                 record.note(EMPTY_ANSWER)
-            elif self._markers.at_edge(response):
+            elif self._specials.at_edge(response):
                 record.note(TYPED_TOKEN)
         return [(prompt, *responses)], "\0".join([content, *responses]).encode()
 
@@ -102,17 +105,17 @@ class InstructionRecipe(Recipe[Exchange]):
             results.append(_joined(prompt, Encoded(ids, lengths)))
         return results
 
-    def read_prompt(self, record: Record, tally: Tally = {}) -> tuple[list[Exchange], bytes]:
+    def read_prompt(self, record: Record) -> tuple[list[Exchange], bytes]:
         return self.with_responses(record, *self.read_question(record), [])
 
     def encode_prompts(self, items: list[Exchange]) -> list[np.ndarray]:
         ids, lengths = self._encode_prompts([item[0] for item in items])
         return np.split(ids, lengths.cumsum()[:-1])
 
-    def stop_ids(self, tally: Tally = {}) -> tuple[int, ...]:
+    def stop_ids(self) -> tuple[int, ...]:
         end_id = self.encoder.eos_id
         end_id = self.encoder.token_id(END_OF_TEXT) if end_id is None else end_id
-        return () if end_id is None else (end_id,)
+        return tuple(dict.fromkeys(i for i in (end_id, *self.encoder.generation_eos_ids) if i is not None))
 
     def _encode_prompts(self, prompts: Sequence) -> Encoded:
         if callable(self.template):
@@ -127,8 +130,8 @@ class InstructionRecipe(Recipe[Exchange]):
         return Encoded(np.insert(ids, starts[lacks], self._start_id), lengths + lacks)
 
 
-class _Offered(dict[str, object]):
-    """A record as a template function gets it: its own keys, and the attributes of an `Alpaca`."""
+class _TemplateRecord(dict[str, object]):
+    """The record that a template function receives: its own keys, plus the attributes of an `Alpaca`."""
 
     def __init__(self, record: Record) -> None:
         self._record = record
@@ -141,7 +144,7 @@ class _Offered(dict[str, object]):
 
 
 def _joined(prompts: Encoded, responses: Encoded) -> Sequences:
-    """Each prompt followed by its response, which alone is learned."""
+    """Joins each prompt to its response. Only the response is learned."""
     lengths = np.stack([prompts.lengths, responses.lengths], axis=1)
     learned = np.repeat(np.tile([False, True], len(lengths)), lengths.ravel())
     ids = np.empty(len(learned), np.int32)

@@ -1,7 +1,7 @@
-"""Encodes texts that hold special tokens, and finds the ids that are learned.
+"""Encodes texts that contain special tokens, and works out which ids are learned.
 
-As the libraries do, it encodes the parts between special tokens apart. They never see a special token, so a
-spelling that was typed stays text. All the texts are worked on at once, laid end to end.
+Like the tokenizer libraries, it encodes the parts between special tokens separately. The tokenizer never sees a
+special token, so one that was typed in a record stays text. All the texts are processed at once, end to end.
 """
 
 import itertools
@@ -18,7 +18,7 @@ _WHITE = re.compile(r"[^\S\x1c-\x1f]")  # Unicode's white space, which is a litt
 
 
 class Sequences(NamedTuple):
-    """Whole sequences end to end, before the shift."""
+    """Several sequences stored end to end, not yet shifted into inputs and labels."""
 
     ids: np.ndarray
     learned: np.ndarray
@@ -26,16 +26,19 @@ class Sequences(NamedTuple):
     lengths: np.ndarray
 
 
-def encode_marked(engine: Engine, items: Sequence[Marked], go_on: np.ndarray) -> Sequences:
-    """An id is learned if it overlaps a learned character. `go_on` says which texts are continuations."""
+def encode_marked(engine: Engine, items: Sequence[Marked], is_continuation: np.ndarray) -> Sequences:
+    """Encodes `items`. An id is learned if it overlaps a learned character.
+
+    `is_continuation` says which texts follow other text, and so must get no space before their first word.
+    """
     text = "".join([item.text for item in items])
     bounds = bounds_of([len(item.text) for item in items])
-    learned = _laid_out([item.learned for item in items], bounds)
-    spans = _laid_out([item.specials for item in items], bounds)
+    learned = _absolute_ranges([item.learned for item in items], bounds)
+    spans = _absolute_ranges([item.specials for item in items], bounds)
     spellings = [text[start:stop] for start, stop in spans.tolist()]
-    continuations = bounds[:-1][go_on & (np.diff(bounds) > 0)]
+    continuations = bounds[:-1][is_continuation & (np.diff(bounds) > 0)]
     if engine.surroundings:
-        spans = _laid_out([_widened(engine, item) for item in items], bounds)
+        spans = _absolute_ranges([_with_white_space(engine, item) for item in items], bounds)
         continues = [
             token in engine.surroundings and engine.surroundings[token].continued for token in spellings
         ]
@@ -75,7 +78,7 @@ def encode_marked(engine: Engine, items: Sequence[Marked], go_on: np.ndarray) ->
 
 
 def _encode_parts(engine: Engine, texts: Sequence[str], continued: np.ndarray) -> Encoded:
-    """The ids of texts of which some are continuations. One that repeats, as a role does, is encoded once."""
+    """Encodes texts, some of which are continuations. A text that repeats, such as a role, is encoded once."""
     keys = list(zip(continued.tolist(), texts, strict=True))
     distinct = sorted(dict.fromkeys(keys), key=lambda key: key[0])
     groups = [engine.encode([text for goes_on, text in distinct if not goes_on])]
@@ -85,15 +88,15 @@ def _encode_parts(engine: Engine, texts: Sequence[str], continued: np.ndarray) -
     return joined(groups).take(np.array([numbers[key] for key in keys], np.int64))
 
 
-def _laid_out(ranges: list[list[Range]], bounds: np.ndarray) -> np.ndarray:
-    """The ranges of each text, as rows of places among all the texts."""
+def _absolute_ranges(ranges: list[list[Range]], bounds: np.ndarray) -> np.ndarray:
+    """Converts the ranges of each text to positions in the joined text, as an array of shape [n, 2]."""
     flat = itertools.chain.from_iterable(itertools.chain.from_iterable(ranges))
     shifts = np.repeat(bounds[:-1], [len(part) for part in ranges])
     return np.fromiter(flat, np.int64).reshape(-1, 2) + shifts[:, None]
 
 
-def _widened(engine: Engine, item: Marked) -> list[Range]:
-    """The ranges of the special tokens, with the white space that each takes in."""
+def _with_white_space(engine: Engine, item: Marked) -> list[Range]:
+    """Returns the ranges of the special tokens, extended over the white space that each one absorbs."""
     text, ranges, taken = item.text, [], 0
     for start, stop in item.specials:
         left, right, _ = engine.surroundings.get(text[start:stop], (0, 0, False))

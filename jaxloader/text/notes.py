@@ -6,13 +6,13 @@ note, and the place of the first. A note that starts with INTERNAL is only count
 
 from collections.abc import Iterable
 
-from jaxloader.records import Place
+from jaxloader.records import RecordLocation
 from jaxloader.terminal import counted
 
 INTERNAL = "="
 RECORD = INTERNAL + "record"
 """Every record gives this note, so its count is the number of records."""
-EMPTY_ANSWER = "There is an empty answer in {records}. Remove such records, unless the model should learn to say nothing."
+EMPTY_ANSWER = "There is an empty answer in {records}. Remove such records, unless you intend that."
 TYPED_TOKEN = (
     "In {records}, a text starts or ends with a special token, typed out. It is encoded as ordinary text, not as "
     "that token. Remove it from the records: the template and the dataset add the real special tokens."
@@ -21,7 +21,7 @@ NoteCounts = dict[str, list]
 """Maps each note to `[count, first place]`, in order of first appearance. It is plain JSON, so a cache can store it."""
 
 
-def count_notes(counts: NoteCounts, notes: Iterable[str], place: Place) -> None:
+def count_notes(counts: NoteCounts, notes: Iterable[str], place: RecordLocation) -> None:
     """Adds the notes of one record to `counts`."""
     for note in notes:
         if note in counts:
@@ -56,4 +56,3 @@ def _format(note: str, count: int, first: str) -> str:
 
 
 Tally = NoteCounts  # FORWARDER
-FACT = INTERNAL  # FORWARDER

@@ -6,7 +6,7 @@ from typing import Generic, TypeVar
 
 import numpy as np
 
-from jaxloader.records import Place
+from jaxloader.records import RecordLocation
 from jaxloader.text.alpaca import Alpaca
 from jaxloader.text.fields import Fields, Record
 from jaxloader.text.marked import Sequences
@@ -16,7 +16,7 @@ from jaxloader.text.tokenizer import Tokenizer, encoder_of
 
 ROWS_VERSION = 3
 """Part of every cache key. Raise it when a change gives any record different rows or notes."""
-LONE_RECORD = Place(None, None, 0)
+LONE_RECORD = RecordLocation(None, None, 0)
 """The place of a record that is given by itself, as to `prompt`."""
 
 Item = TypeVar("Item")
@@ -45,7 +45,7 @@ class Recipe(abc.ABC, Generic[Item]):
         """The number of sequences in an example: 2 for a preference pair, and otherwise 1."""
         return 2 if self.fields.schema == PAIRS else 1
 
-    def record(self, raw: object, place: Place, for_prompt: bool = False) -> Record:
+    def record(self, raw: object, place: RecordLocation, for_prompt: bool = False) -> Record:
         """Wraps what the user gave as a `Record`. With `for_prompt`, that may be a bare string."""
         if for_prompt and self.tokenizer and isinstance(raw, str):
             raw = self.fields.holding("prompt", raw)
@@ -62,7 +62,7 @@ class Recipe(abc.ABC, Generic[Item]):
     def encode(self, items: list[Item]) -> list[Sequences]:
         """Returns the encoded sequences of each side."""
 
-    def read_prompt(self, record: Record, tally: object = None) -> tuple[list[Item], bytes]:
+    def read_prompt(self, record: Record) -> tuple[list[Item], bytes]:
         """Like `read`, but only the prompt is needed, so the record may lack its answer."""
         return self.read(record)
 
@@ -70,12 +70,12 @@ class Recipe(abc.ABC, Generic[Item]):
     def encode_prompts(self, items: list[Item]) -> list[np.ndarray]:
         """Returns the ids of each item that `read_prompt` made."""
 
-    def prompt(self, raw: object, tally: object = None) -> list[int]:
+    def prompt(self, raw: object) -> list[int]:
         """Returns the ids from which a model generates the answer to one record."""
         items, _ = self.read_prompt(self.record(raw, LONE_RECORD, True))
         return self.encode_prompts(items)[0].tolist()
 
-    def stop_ids(self, tally: object = None) -> tuple[int, ...]:
+    def stop_ids(self) -> tuple[int, ...]:
         """Returns the ids that end an answer."""
         return ()
 
@@ -88,9 +88,6 @@ class Recipe(abc.ABC, Generic[Item]):
         return format_notes(
             {note: notes[note] for note in notes if note != EMPTY_ANSWER or not self.prompts_only}
         )
-
-    def remarks(self, notes: NoteCounts) -> list[str]:  # FORWARDER
-        return self.warnings(notes)
 
     def options(self) -> list[object]:
         """Returns the settings, other than the tokenizer and fields, that affect rows or notes, as JSON values."""

@@ -6,7 +6,7 @@ import re
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
-from jaxloader.records import Raw, fold, nested, quoted
+from jaxloader.records import Raw, fold, parse_nested, quoted
 from jaxloader.records.fields import listed
 
 
@@ -248,7 +248,7 @@ def _fits(name: str, key: object, value: object) -> bool:
 
 def _with_paths(record: Raw) -> dict[str, object]:
     """Returns the fields that are not null, followed by the paths that lead one level into them."""
-    fields = {key: nested(value) for key, value in record.items() if value is not None}
+    fields = {key: parse_nested(value) for key, value in record.items() if value is not None}
     for key, value in list(fields.items()):
         if isinstance(value, Mapping) and not _roles(value):
             fields |= {f"{key}.{inner}": item for inner, item in value.items()}

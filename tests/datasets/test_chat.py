@@ -24,6 +24,7 @@ from tests.text_helpers import (
     small_bpe,
     text_of,
     theirs,
+    told,
     user,
 )
 from tests.tokenizer_specs import as_object, gpt2_like, llama_like, saved, step
@@ -234,12 +235,13 @@ def test_a_chat_without_an_answer_is_counted():
         assert not one_row([user("Anyone?")]).row_mask
 
 
-def test_the_prompt_leaves_room_for_reasoning_if_the_answers_have_it():
+def test_without_a_generation_prompt_the_prompt_ends_before_a_plain_answer():
     template = PLAIN_CHAT.replace("{{ m.content", "[{{ m.reasoning_content }}]{{ m.content")
-    for answer, ending in ((assistant("A"), "assistant: []"), (assistant("A", thinking="T"), "assistant: [")):
-        data = jl.ChatDataset([[user("Q"), answer]], BYTES, 50, template=template)
+    for answer in (assistant("A"), assistant("A", thinking="T")):
+        data, warning = told(jl.ChatDataset, [[user("Q"), answer]], BYTES, 50, template=template)
         assert data.prompt("Q") == data.prompt([user("Q"), answer])
-        assert BYTES.decode(data.prompt("Q")).endswith(ending)
+        assert BYTES.decode(data.prompt("Q")).endswith("assistant: []")
+        assert ("does not start where the generation prompt ends" in warning) == ("thinking" in answer)
 
 
 @pytest.mark.parametrize(
@@ -268,7 +270,7 @@ def test_a_bad_record_is_named_by_file_line_and_field(tmp_path, record, message)
 
 @pytest.mark.parametrize(
     ("template", "message"),
-    [("default", "has no chat template"), ("llama", "'chatml'"), ("{% if %}", "not Jinja: line 1")],
+    [("default", "has no chat template"), ("llama", "'chatml'"), ("{% if %}", "not valid Jinja: line 1")],
 )
 def test_a_bad_template_fails_before_any_record_is_read(template, message):
     with pytest.raises(ValueError, match=message):
@@ -306,7 +308,7 @@ def test_only_the_last_answer_may_be_learned():
 def test_a_row_does_not_depend_on_the_records_before_it():
     template = PLAIN_CHAT.replace("m.content", "m.content.split('</think>')[-1] | trim")
     chats = [*CHATS[:2], [user("a"), assistant("<think>b</think> c "), user("d"), assistant("user: d")]]
-    with pytest.warns(UserWarning, match="leaves out text of the role 'assistant' of 1 record "):
+    with pytest.warns(UserWarning, match="leaves out the reasoning of 1 record "):
         alone = [as_lists(one_row(chat, template)) for chat in chats]
         for order in itertools.permutations(range(3)):
             data = jl.ChatDataset([chats[n] for n in order], BYTES, 200, template=template)

@@ -174,7 +174,11 @@ def test_a_chat_template_gets_the_turns_of_other_forms_of_pair(record):
     ("record", "learned", "cause"),
     [
         ({"chosen": "The sky is blue.", "rejected": "The sky is black."}, " blue.", "no prompt in 1 pair"),
-        ({"chosen": TRANSCRIPT, "rejected": "\n\nHuman: a\n\nAssistant: no"}, TRANSCRIPT[22:], "part before"),
+        (
+            {"chosen": TRANSCRIPT, "rejected": "\n\nHuman: a\n\nAssistant: no"},
+            TRANSCRIPT[22:],
+            "differ before",
+        ),
         (
             dict.fromkeys(["prompt", "chosen"], "Name a prime number.")
             | {"rejected": "Name a prime number. 4"},

@@ -38,7 +38,7 @@ def test_a_row_is_the_start_of_the_training_row_with_or_without_the_answer(kind,
     assert data.stop_ids == training.stop_ids and not warning
 
 
-def test_a_chat_is_cut_before_its_last_answer_or_its_reasoning():
+def test_a_chat_is_cut_before_its_last_answer_whatever_that_holds():
     records = [
         CHAT,
         CHAT[:3],
@@ -47,8 +47,8 @@ def test_a_chat_is_cut_before_its_last_answer_or_its_reasoning():
     ]
     data, warning = told(jl.PromptDataset, records, BYTES, 99, template=THINKS)
     assert [BYTES.decode(real(row)).partition("user: []b")[2] for row in data] == [
-        f"<|endoftext|>\nassistant: {end}" for end in ("[]", "[]", "[]", "[")
-    ]
+        "<|endoftext|>\nassistant: []"
+    ] * 4
     assert not warning
 
 

@@ -75,7 +75,7 @@ def test_arguments_under_another_name_are_written_once(key):
 
 def test_a_mark_on_a_call_that_joins_another_turn_is_told():
     call = {"role": "tool_call", "content": '{"name": "f", "arguments": {}}', "loss": False}
-    assert "The mark 'loss'" in build(template(), assistant("a"), call)[1]
+    assert "The flag 'loss'" in build(template(), assistant("a"), call)[1]
     assert not build(template(), assistant("a", loss=False), call, user("q"), assistant("b"))[1]
 
 

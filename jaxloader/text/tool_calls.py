@@ -1,21 +1,19 @@
-"""Gives a template its tools and tool calls in a form that it reads.
+"""Converts tools and tool calls to the format that a chat template reads.
 
-A tool or a call is saved bare or under "function", and a tool or a call's arguments as an object or as JSON
-text. A template that expects another form seldom fails: it leaves things out, or encodes them twice. So each
-form is tried once on a sample, and a record keeps its own form wherever that comes out right.
+A tool or a call may be stored bare or under a "function" key. A tool, or the arguments of a call, may be an object
+or JSON text. A template that expects another format seldom fails: it leaves things out, or encodes them twice. So
+we try each format once on a sample, and convert a record only if its own format comes out wrong.
 """
 
 import functools
 import json
-from collections.abc import Callable
 
-from jaxloader.records import JsonObject, nested
-from jaxloader.records.nesting import unpadded
-from jaxloader.text.chat_template import Variables
-from jaxloader.text.conversations import Chat
+from jaxloader.records import JsonObject, parse_nested
+from jaxloader.records.nested_values import drop_null_padding
+from jaxloader.text.chat_template import ChatTemplate
 from jaxloader.text.fields import Record
-from jaxloader.text.messages import Message, with_arguments
-from jaxloader.text.turns import PROBE, attempt
+from jaxloader.text.messages import Chat, with_arguments
+from jaxloader.text.turns import PROBE, try_render
 
 _NAME, _ABOUT, _KEY, _VALUE = (f"{letter}{PROBE}" for letter in "nakv")
 _ARGUMENTS = {_KEY: _VALUE}
@@ -27,40 +25,40 @@ _SCHEMA = {
 _OTHER_KEYS = ("parameters", "args")  # What Llama and LangChain call arguments.
 _QUESTION = {"role": "user", "content": "Hi"}
 _ANSWER = {"role": "assistant", "content": "Hello"}
-_CALL_ID = "a" * 9  # Mistral's templates insist on this length.
+CALL_ID = "a" * 9  # Mistral's templates insist on this length.
 _NULL_ARGUMENTS = (
-    "Tool calls in {records} have null arguments, which are kept. If they are a table's padding, read the table "
-    "itself, give each record its 'tools', or save the arguments as JSON text."
+    "Tool calls in {records} have null arguments, which are kept. If a table added them as padding, read the "
+    "table itself, give each record its 'tools', or save the arguments as JSON text."
 )
 
 
-class ToolForms:
-    """`render` takes messages and the template's variables."""
+class ToolFormats:
+    """Converts tools and calls for one template."""
 
-    def __init__(self, render: Callable[[list[Message], Variables], str]) -> None:
-        self._render = render
+    def __init__(self, template: ChatTemplate) -> None:
+        self._render = template.render
 
-    def tool(self, tool: object) -> object:
-        if isinstance(tool, str) and "text" in self._tool_forms:
+    def convert_tool(self, tool: object) -> object:
+        if isinstance(tool, str) and "text" in self._tool_formats:
             return tool
-        if not isinstance(parsed := nested(tool), dict):
+        if not isinstance(parsed := parse_nested(tool), dict):
             return tool
         is_wrapped = isinstance(parsed.get("function"), dict)
-        if ("wrapped" if is_wrapped else "bare") in self._tool_forms:
+        if ("wrapped" if is_wrapped else "bare") in self._tool_formats:
             return parsed
         return parsed["function"] if is_wrapped else {"type": "function", "function": parsed}
 
-    def call(self, call: JsonObject) -> JsonObject:
-        (wrapped, as_text), function = _form(call), call.get("function", call)
-        if "arguments" not in function and any((wrapped, key) in self._other_forms for key in function):
+    def convert_call(self, call: JsonObject) -> JsonObject:
+        (wrapped, as_text), function = _format_of(call), call.get("function", call)
+        if "arguments" not in function and any((wrapped, key) in self._other_keys for key in function):
             return call
         forms = [(w, t) for w in (wrapped, not wrapped) for t in (as_text, not as_text)]
-        form = next((form for form in forms if form in self._call_forms), forms[0])
-        return call if form == forms[0] and "arguments" in function else _reshaped(call, *form)
+        form = next((form for form in forms if form in self._call_formats), forms[0])
+        return call if form == forms[0] and "arguments" in function else _in_format(call, *form)
 
     @functools.cached_property
-    def _tool_forms(self) -> set[str]:
-        """The forms of which the template writes the most."""
+    def _tool_formats(self) -> set[str]:
+        """The formats in which the template writes the most of a tool."""
         forms = {"bare": _SCHEMA, "wrapped": {"type": "function", "function": _SCHEMA}}
         texts = {name: self._sample_tool(tool) for name, tool in forms.items()}
         written = {name: sum(part in text for part in (_NAME, _ABOUT, _KEY)) for name, text in texts.items()}
@@ -69,45 +67,48 @@ class ToolForms:
         return best | ({"text"} if text in self._sample_tool(text) else set())
 
     @functools.cached_property
-    def _call_forms(self) -> set[tuple[bool, bool]]:
-        """The forms, as `_form` gives them, that the template writes whole and once."""
+    def _call_formats(self) -> set[tuple[bool, bool]]:
+        """The formats, as `_format_of` gives them, in which the template writes a whole call and encodes it once."""
         forms = set()
         for wrapped in (True, False):
             of_object, of_text = (self._sample_call(wrapped, as_text) for as_text in (False, True))
             if of_object:
                 forms.add((wrapped, False))
-            # A template that prints an object as Python does was written for text.
-            if of_text and (not of_object or repr(_ARGUMENTS) in of_object or _same(of_text, of_object)):
+            # If the template prints an object with repr, it was written for JSON text.
+            if of_text and (
+                not of_object or repr(_ARGUMENTS) in of_object or _equal_but_for_spaces(of_text, of_object)
+            ):
                 forms.add((wrapped, True))
         return forms
 
     @functools.cached_property
-    def _other_forms(self) -> set[tuple[bool, str]]:
+    def _other_keys(self) -> set[tuple[bool, str]]:
         """The other keys under which the template finds arguments, each with whether the call is wrapped."""
         return {(w, key) for w in (True, False) for key in _OTHER_KEYS if self._sample_call(w, False, key)}
 
     def _sample_call(self, wrapped: bool, as_text: bool, key: str = "arguments") -> str:
-        """A chat with a call, or "" if its name or arguments are missing."""
-        call = _reshaped({"id": _CALL_ID, "name": _NAME, "arguments": _ARGUMENTS}, wrapped, as_text)
+        """Renders a chat with one call. Returns "" if its name or arguments are missing from the text."""
+        call = _in_format({"id": CALL_ID, "name": _NAME, "arguments": _ARGUMENTS}, wrapped, as_text)
         function = call.get("function", call)
         function[key] = function.pop("arguments")
-        text = attempt(self._render, [_QUESTION, {**_ANSWER, "content": "", "tool_calls": [call]}], {})
+        text = try_render(self._render, [_QUESTION, {**_ANSWER, "content": "", "tool_calls": [call]}], {})
         return text if _NAME in text and _VALUE in text else ""
 
     def _sample_tool(self, tool: object) -> str:
-        return attempt(self._render, [_QUESTION, _ANSWER], {"tools": [tool]})
+        return try_render(self._render, [_QUESTION, _ANSWER], {"tools": [tool]})
 
 
-def without_padding(chat: Chat, record: Record) -> Chat:
-    """The chat without the nulls that Arrow adds, which look like any others in JSON exported from a table.
+def remove_null_padding(chat: Chat, record: Record) -> Chat:
+    """Removes the nulls that Arrow adds to give every object in a column the same keys.
 
-    A null argument is padding if its tool does not declare it. Without the tool, nobody can tell.
+    In JSON that was exported from a table, they look like any other null. A null argument is padding if its tool
+    does not declare it. Without the tool we cannot tell, so the argument is kept and noted.
     """
     if not chat.tools and not any("tool_calls" in message for message in chat.messages):
         return chat
-    tools = [unpadded(tool) if _has_null_property(tool) else tool for tool in chat.tools or ()]
+    tools = [drop_null_padding(tool) if _has_null_property(tool) else tool for tool in chat.tools or ()]
     declared = {}
-    for tool in filter(lambda tool: isinstance(tool, dict), map(nested, tools)):
+    for tool in filter(lambda tool: isinstance(tool, dict), map(parse_nested, tools)):
         schema = tool.get("function", tool)
         if isinstance(schema, dict) and isinstance(parameters := schema.get("parameters"), dict):
             declared[str(schema.get("name"))] = parameters.get("properties", parameters)
@@ -132,7 +133,7 @@ def without_padding(chat: Chat, record: Record) -> Chat:
 
 
 def _has_null_property(schema: object) -> bool:
-    """Whether a property's definition is null, which nobody means."""
+    """Whether a property's definition is null, which can only be padding."""
     if not isinstance(schema, dict):
         return False
     properties = schema.get("properties")
@@ -142,17 +143,17 @@ def _has_null_property(schema: object) -> bool:
 
 
 def with_other_arguments(call: JsonObject) -> JsonObject:
-    """The call with its arguments as JSON text if they were an object, and the reverse."""
-    wrapped, as_text = _form(call)
-    return _reshaped(call, wrapped, not as_text)
+    """Returns the call with its arguments as JSON text if they were an object, and the reverse."""
+    wrapped, as_text = _format_of(call)
+    return _in_format(call, wrapped, not as_text)
 
 
-def _form(call: JsonObject) -> tuple[bool, bool]:
-    """Whether the call lies under "function", and whether its arguments are text."""
+def _format_of(call: JsonObject) -> tuple[bool, bool]:
+    """Returns whether the call is stored under "function", and whether its arguments are text."""
     return "function" in call, isinstance(call.get("function", call).get("arguments"), str)
 
 
-def _reshaped(call: JsonObject, wrapped: bool, as_text: bool) -> JsonObject:
+def _in_format(call: JsonObject, wrapped: bool, as_text: bool) -> JsonObject:
     function = dict(call.get("function", call))
     if "arguments" not in function:
         function["arguments"] = next((function.pop(key) for key in _OTHER_KEYS if key in function), {})
@@ -160,7 +161,7 @@ def _reshaped(call: JsonObject, wrapped: bool, as_text: bool) -> JsonObject:
     if as_text and not isinstance(arguments, str):
         function["arguments"] = json.dumps(arguments, ensure_ascii=False)
     elif not as_text and isinstance(arguments, str):
-        function["arguments"] = nested(arguments) if arguments.strip() else {}
+        function["arguments"] = parse_nested(arguments) if arguments.strip() else {}
     if "function" in call:
         return (
             {**call, "function": function}
@@ -173,5 +174,5 @@ def _reshaped(call: JsonObject, wrapped: bool, as_text: bool) -> JsonObject:
     return {**ids, "type": function.pop("type", "function"), "function": function}
 
 
-def _same(one: str, other: str) -> bool:
+def _equal_but_for_spaces(one: str, other: str) -> bool:
     return "".join(one.split()) == "".join(other.split())

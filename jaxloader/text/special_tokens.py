@@ -1,7 +1,7 @@
-"""Tells the special tokens that a template writes from the same spellings typed inside a record.
+"""Tells the special tokens that a template writes from the same text typed inside a record.
 
-Before a record meets its template, each typed spelling is broken by an inserted mark. Every spelling that
-is whole afterwards is the template's. The marks are taken out again before the text is encoded.
+Before a record goes into a template, we escape each special token in it by inserting a mark. Any special token
+that is still whole afterwards was written by the template. The marks are removed before the text is encoded.
 """
 
 import re
@@ -12,7 +12,7 @@ import numpy as np
 
 from jaxloader.text.engines.base import Marked, Range
 
-# Rare letters, since Python's repr, which templates apply to tool arguments, escapes private-use ones.
+# Rare CJK letters. Private-use characters would not do: templates apply repr to tool arguments, which escapes them.
 _LEAD, _BREAK, _SELF = "\U0002a6d4", "\U0002a6d5", "\U0002a6d6"
 _LEAD_JSON, _BREAK_JSON, _SELF_JSON = r"\ud869\uded4", r"\ud869\uded5", r"\ud869\uded6"
 _MEANINGS = {
@@ -24,8 +24,8 @@ _MEANINGS = {
 _MARKS = re.compile("|".join(map(re.escape, _MEANINGS)))
 
 
-class Markers:
-    """The spellings of one tokenizer's special tokens."""
+class SpecialTokens:
+    """Finds and escapes the special tokens of one tokenizer, given their spellings."""
 
     def __init__(self, spellings: Collection[str]) -> None:
         choices = "|".join(map(re.escape, sorted(filter(None, spellings), key=len, reverse=True))) or "(?!)"
@@ -35,27 +35,27 @@ class Markers:
         self._firsts, self._lasts = ({spelling[at] for spelling in self._spellings} for at in (0, -1))
 
     def at_edge(self, text: str) -> bool:
-        """Whether a spelling begins or ends the text, as when a file was prepared for a trainer that adds none."""
+        """Whether the text starts or ends with a special token, as in data made for a trainer that adds none."""
         text = text.strip()
         return (text[-1:] in self._lasts and text.endswith(self._spellings)) or (
             text[:1] in self._firsts and text.startswith(self._spellings)
         )
 
     def is_safe(self, text: str) -> bool:
-        """Whether `protect` would leave the text as it is."""
+        """Whether `escape` would leave the text as it is."""
         return _LEAD not in text and not self.pattern.search(text)
 
-    def protect(self, value: Any) -> Any:
-        """A copy of a text, or of nested lists and mappings, in which no spelling is whole."""
+    def escape(self, value: Any) -> Any:
+        """Returns a copy of a text, or of nested lists and mappings, with every special token escaped."""
         if isinstance(value, str):
             value = value.replace(_LEAD, _LEAD + _SELF)
             return self._starts.sub(rf"\g<0>{_LEAD}{_BREAK}", value) if self.pattern.search(value) else value
         if isinstance(value, Mapping):
-            return {self.protect(key): self.protect(item) for key, item in value.items()}
-        return [self.protect(item) for item in value] if isinstance(value, list | tuple) else value
+            return {self.escape(key): self.escape(item) for key, item in value.items()}
+        return [self.escape(item) for item in value] if isinstance(value, list | tuple) else value
 
-    def reveal(self, text: str, learned: list[Range]) -> Marked:
-        """What a template made of protected values, without the marks, and where its special tokens are."""
+    def unescape(self, text: str, learned: list[Range]) -> Marked:
+        """Finds the special tokens in a template's output, removes the marks, and shifts the ranges to match."""
         specials = [match.span() for match in self.pattern.finditer(text)]
         if _LEAD not in text and _LEAD_JSON not in text:
             return Marked(text, specials, learned)

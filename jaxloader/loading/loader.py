@@ -5,7 +5,7 @@ from __future__ import annotations
 import dataclasses
 import functools
 import pickle
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, Self
 
 import grain
@@ -30,6 +30,7 @@ from jaxloader.loading.feed import Feed
 from jaxloader.loading.iterator import LoaderIterator
 from jaxloader.loading.reports import Explanation, Usage, explain, usage
 from jaxloader.loading.samples import Collator, Transform
+from jaxloader.loading.search import Matches, search
 from jaxloader.loading.step_reader import StepReader
 from jaxloader.sampling.blocks import BlockOrder
 from jaxloader.sampling.plan import Plan
@@ -274,6 +275,28 @@ class DataLoader:
                 "the loader's epochs, in a dropped last batch, left out by skip=, or after the source's last stage."
             )
         return found
+
+    def search(
+        self, text: str | Iterable[int], tokenizer: object = None, *, steps: int | None = None
+    ) -> Matches:
+        """Finds the steps and rows in which the model sees a text. It scans the data once, not the steps.
+
+        Args:
+            text: A text, which is found as whole words, or a list of ids, which is matched exactly.
+            tokenizer: For a text, the tokenizer that made the data, or anything that `load_tokenizer` takes.
+            steps: How many steps to search, from step 0. By default, all steps of a loader with `epochs`.
+
+        Returns:
+            A tuple that prints as a table. It has a match for each place where the text starts in a row's
+            inputs, in the order of the run, with `.step`, `.row`, `.source`, `.index` and `.position`.
+
+        >>> loader = DataLoader(TokenDataset(range(100), context_len=10, stride=10), batch_size=2)
+        >>> loader.search([38, 39, 40], steps=4)
+        step  row  source  index  position
+        1     1    main    3      8
+        """
+        self._require_invertible_order("search()")
+        return search(self._plan, self._reader.sources, text, tokenizer, steps)
 
     def on_device(self) -> ResidentLoader:
         """Copies a `TokenDataset` to each device, so that batches can be made inside `jit` or `lax.scan`.

@@ -1,11 +1,11 @@
-"""Where the tokens of a row came from."""
+"""`Span`: where the tokens of a row came from."""
 
 from dataclasses import dataclass
 
 
 @dataclass(frozen=True, kw_only=True)
 class Span:
-    """A run of tokens within one file and one document, or one record. What is unknown is None."""
+    """A run of tokens within one file and one document, or one record. Fields that are unknown are None."""
 
     file: str | None = None
     """The token file or record file."""

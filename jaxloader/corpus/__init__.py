@@ -1,1 +1,1 @@
-"""Token files as one lazy sequence."""
+"""Reads and writes token files. `Corpus` is the public class, and `Store` is what datasets read through."""

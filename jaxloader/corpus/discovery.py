@@ -1,4 +1,4 @@
-"""From a file, prefix, folder or glob to the token files that it stands for, in order."""
+"""Expands a file, prefix, folder or glob into the token files that it means, in order."""
 
 import errno
 import re
@@ -12,42 +12,42 @@ from jaxloader.corpus.formats.registry import FORMATS
 from jaxloader.corpus.manifest import MANIFEST_NAME, SHARD_FILE
 from jaxloader.corpus.shards import Shard
 from jaxloader.errors import DataError
-from jaxloader.storage.locations import Location
+from jaxloader.storage.discovery import walk
+from jaxloader.storage.locations import Location, natural_key
 from jaxloader.storage.locks import UNFINISHED_NAME
-from jaxloader.storage.paths import natural_key
-from jaxloader.storage.walking import walk
 
 _SHARD_FILE = re.compile(SHARD_FILE)
-# These give away a folder whose other files are compressed, and so would pass for ids.
+# These mark a store whose other files are compressed, and could be mistaken for ids.
 _OTHER_STORE = re.compile(r"zarr\.json|\.zarray|shard_ledger\.json|shard\.[0-9]+\.mds(\..*)?")
 _NO_LISTING = (
-    f"A web folder cannot be listed, so it opens only if it has our {MANIFEST_NAME}. Pass a list of the URLs "
+    f"A web folder cannot be listed, so it opens only if it has a corpus's {MANIFEST_NAME}. Pass a list of the URLs "
     "of its token files"
 )
 
 
 class TokenFile(NamedTuple):
-    """A file to open."""
+    """A token file that was found, and is not open yet."""
 
     location: Location
     listed: Callable[[], Shard] | None = None
-    """Opens it, if it is a shard of a corpus folder of ours."""
+    """Opens it, if the manifest of a corpus folder lists it."""
     by_side_file: bool = False
-    """Whether only its index was named."""
+    """Whether the user named only a side file of it, such as its index."""
 
 
 class FileFinder:
-    """Finds token files, and notes what it passes over that someone may have meant."""
+    """Finds token files. `skipped` collects the other files that the user may have meant to include."""
 
     def __init__(self) -> None:
         self.skipped: list[str] = []
         self._corpora: dict[Location, dict[str, TokenFile]] = {}
 
     def find(self, given: Location) -> list[TokenFile]:
+        """Returns the token files that one path or URL means."""
         try:
             is_file = given.is_file()
         except PermissionError:
-            # Without the right to list, a bucket says so of every name that is no object.
+            # Without permission to list, a bucket gives this error for every name that is not an object.
             if not (given.has(MANIFEST_NAME) or given.parent.has(f"{given.name}.idx")):
                 raise
             is_file = False
@@ -55,23 +55,23 @@ class FileFinder:
         page = given.is_http and is_file and given.info().page
         if is_file and not (page and (given.read() or b"").lstrip().startswith(b"<")):
             return self._named_file(given)
-        # The manifest first, since listing a large corpus takes many requests.
+        # Look for the manifest first, since listing a large corpus takes many requests.
         if (given.has(MANIFEST_NAME) and self._corpus(given)) or given.listing() is not None:
             return self._whole_folder(given)
         if given.parent.has(f"{given.name}.idx"):
             return self._named_file(given.parent / f"{given.name}.idx")
         if given.is_glob():
             return self._matches(given)
-        self._corpus(given)  # A web server shows an unfinished corpus only by its marker.
+        self._corpus(given)  # Raises for an unfinished corpus, which a web server shows only by its marker.
         if page:
-            raise DataError(f"{given.path} is a web page, not a token file. {_NO_LISTING}")
+            raise DataError(f"{given.path} is a web page, not a token file. {_NO_LISTING}.")
         cause = "No such token file, folder or Megatron prefix"
         raise FileNotFoundError(
             errno.ENOENT, f"{cause}. {_NO_LISTING}" if given.is_http else cause, given.path
         )
 
     def _corpus(self, folder: Location) -> dict[str, TokenFile]:
-        """The shard that each file belongs to, by name. Empty unless `folder` is a corpus of ours."""
+        """Maps the name of each file of a corpus folder to its shard. It is empty for any other folder."""
         if folder not in self._corpora:
             members: dict[str, TokenFile] = {}
             if manifest := read_manifest(folder):
@@ -91,14 +91,14 @@ class FileFinder:
             match[1] != "tokens.npy" or self._corpus(file.parent)
         ):
             raise DataError(
-                f"{file.path} is not a token file that a {MANIFEST_NAME} lists. Pass a whole corpus folder"
+                f"{file.path} is not a token file that a {MANIFEST_NAME} lists. Pass a whole corpus folder."
             )
         return [TokenFile(file)]
 
     def _owner(self, file: Location) -> TokenFile | None:
-        """The shard of ours that `file` belongs to, or the token file that it is a side file of."""
-        may_be_ours = file.name.endswith((".npy", ".jsonl", UNFINISHED_NAME))
-        if may_be_ours and (shard := self._corpus(file.parent).get(file.name)):
+        """Returns the token file that `file` belongs to, if it is part of a corpus folder's shard or a side file."""
+        may_be_listed = file.name.endswith((".npy", ".jsonl", UNFINISHED_NAME))
+        if may_be_listed and (shard := self._corpus(file.parent).get(file.name)):
             return shard
         for format in FORMATS.values():
             if owner := format.owner(file):
@@ -121,7 +121,7 @@ class FileFinder:
         raise FileNotFoundError(f"{folder.path} is an empty folder: it holds no token files")
 
     def _search_folder(self, top: Location) -> list[TokenFile]:
-        """The token files of a folder, or if it has none, of the folders in it."""
+        """Returns the token files in a folder or, if it has none, in its subfolders."""
         if shards := self._shards(top):
             return shards
         found = []
@@ -147,7 +147,7 @@ class FileFinder:
             for folder in {file.parent for file in files}:
                 folder.listing()
         groups = {file.location: [file] for file in self._token_files(list(files))}
-        if not pattern.path.endswith("**"):  # That has matched everything inside the folders already.
+        if not pattern.path.endswith("**"):  # "**" has already matched everything inside the folders.
             groups |= {
                 m: self._search_folder(m) for m in matches if m not in files and not is_metadata(m.name)
             }
@@ -159,19 +159,19 @@ class FileFinder:
             raise FileNotFoundError(
                 f"{pattern.path} matches only folders without token files: {abbreviate(paths)}"
             )
-        # The pattern asks for just these names, so their content decides.
+        # The pattern matches only such names, so the user means them.
         asked = {file.path for file in files}
         self.skipped = [path for path in self.skipped if path not in asked]
         return [each for file in files for each in self._named_file(file)]
 
     def _token_files(self, files: list[Location]) -> list[TokenFile]:
-        """The token files among `files`, each once, in natural order."""
+        """Returns the token files among `files`, each once, in natural order."""
         found: dict[Location, TokenFile] = {}
         for file in files:
             name = file.name
             if _OTHER_STORE.fullmatch(name):
                 raise DataError(
-                    f"{file.path} belongs to a Zarr, Levanter or Mosaic MDS store, not to token files. {IMPORT_ADVICE}"
+                    f"{file.path} belongs to a Zarr, Levanter or Mosaic MDS store, not to token files. {IMPORT_ADVICE}."
                 )
             if is_metadata(name):
                 continue
@@ -181,7 +181,7 @@ class FileFinder:
                 if not self._corpus(file.parent):
                     raise DataError(
                         f"{file.parent.path} holds parts of a corpus, such as {name}, but not its "
-                        f"{MANIFEST_NAME}. Copy the whole folder, or make the corpus again"
+                        f"{MANIFEST_NAME}. Copy the whole folder, or make the corpus again."
                     )
             elif is_other_data(name):
                 self.skipped.append(file.path)
@@ -194,13 +194,12 @@ def _order(location: Location) -> tuple[object, ...]:
     return natural_key(location.path)
 
 
-# Nobody means these as tokens.
 _METADATA = re.compile(
     r"\..*|(readme|licen[cs]e|notice|(sha|md)\d+sums?)(\.txt)?|_success|thumbs\.db|desktop\.ini|meta\.pkl"
     r"|__pycache__|__macosx|lost\+found|.*\.(md|rst|json|ya?ml|toml|py|ipynb|sh|log|lock|crc|md5|sha\d+)",
     re.IGNORECASE | re.DOTALL,
 )
-# Megatron caches its sample orders as integers.
+# The last two patterns match Megatron's cached sample orders, which are integers too.
 _OTHER_DATA = re.compile(
     r".*(\.(txt|jsonl?|csv|tsv)(\.(gz|zst))?|\.(parquet|arrow|pkl|model|vocab|html?|pdf|png|jpe?g|tmp|bak|part"
     r"|partial|crdownload|incomplete|index|metadata|loss)|~|_indexmap_.*\.npy|-(document|sample|shuffle)_index\.npy)",
@@ -209,15 +208,15 @@ _OTHER_DATA = re.compile(
 
 
 def is_metadata(name: str) -> bool:
-    """Whether a file or folder of this name is passed over in silence."""
+    """Returns whether a file or folder with this name is never data, and so is skipped silently."""
     return bool(_METADATA.fullmatch(name))
 
 
 def is_other_data(name: str) -> bool:
-    """Whether this is no token file, but may be data that someone meant."""
+    """Returns whether this is not a token file, but may be data that the user meant to include."""
     return bool(_OTHER_DATA.fullmatch(name))
 
 
 def abbreviate(names: list[str]) -> str:
-    """The first few of `names`, for a message."""
+    """Joins the first few of `names` for a message."""
     return ", ".join(names[:3]) + (f" and {len(names) - 3:,} more" if len(names) > 3 else "")

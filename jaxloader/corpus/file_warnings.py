@@ -1,4 +1,4 @@
-"""Files that each open, but may not belong in one corpus."""
+"""Warnings about files that each open, but may not belong together in one corpus."""
 
 import functools
 import re
@@ -10,8 +10,8 @@ import numpy as np
 
 from jaxloader.corpus.discovery import TokenFile, abbreviate
 from jaxloader.corpus.shards import Shard
+from jaxloader.storage.discovery import missing_shard_warnings, mixed_split_warnings
 from jaxloader.storage.locations import Location
-from jaxloader.storage.sets import incomplete_sets, mixed_splits
 
 _AUXILIARY = re.compile(
     r"((loss|labels?|attention|attn)?mask|offset|label)s?|(doc|seq)?(lens|lengths)|idx|index|indices|boundaries"
@@ -23,13 +23,13 @@ _FILLER = re.compile(r"part|shard|chunk|rank|of|train|val|valid|validation|test|
 
 
 class AuxiliaryFiles:
-    """Sets aside the masks, offsets and the like that lie among token files, unless they were `asked` for."""
+    """Filters out masks, offsets and similar arrays among token files, unless the user `asked` for them by name."""
 
     def __init__(self, asked: set[Location]) -> None:
         self._asked, self._found = asked, list[Location]()
 
     def filter(self, files: Sequence[TokenFile], suspects: Sequence[bool]) -> list[bool]:
-        """Whether to read each file. If all are suspects, there are no ids that they could describe."""
+        """Returns whether to read each file. If all are suspects, all are read, since they describe no other ids."""
         if all(suspects):
             return [True] * len(files)
         self._found += [file.location for file in compress(files, suspects)]
@@ -38,7 +38,7 @@ class AuxiliaryFiles:
         ]
 
     def filter_by_name(self, files: list[TokenFile]) -> list[TokenFile]:
-        """The files to read, going by their names and then by their folders', as in `masks/0.npy`."""
+        """Returns the files to read, judged by their names and then by their folders' names, as in `masks/0.npy`."""
         files = list(
             compress(files, self.filter(files, [has_auxiliary_name(file.location.name) for file in files]))
         )
@@ -65,7 +65,7 @@ class AuxiliaryFiles:
 
 
 def has_auxiliary_name(name: str) -> bool:
-    """Whether this holds numbers that describe ids, going by the last word that says what it holds.
+    """Returns whether the last meaningful word of a name says that the file holds masks, offsets or the like.
 
     >>> [has_auxiliary_name(name) for name in ("labels_mask_part_0000.npy", "doc_offsets.bin", "mask_filling.bin")]
     [True, True, False]
@@ -80,41 +80,43 @@ def _words_are_auxiliary(words: tuple[str, ...]) -> bool:
 
 
 def looks_auxiliary(shard: Shard, head: bytes) -> bool:
-    """Whether a bare array, whose file begins with `head`, looks like a mask or offsets."""
+    """Returns whether a raw or .npy array, whose file begins with `head`, looks like a mask or offsets."""
     _, offset, _, dtype = shard.tokens
     count = (len(head) - offset) // dtype.itemsize
     if shard.format not in ("raw", "npy") or count < 12:
         return False
     numbers = np.frombuffer(head, dtype, count, offset)
-    if max(first := numbers[:12].tolist()) > 1 and first != sorted(first):  # A quick look settles real ids.
+    if max(first := numbers[:12].tolist()) > 1 and first != sorted(
+        first
+    ):  # The first few values rule out real ids.
         return False
     if (numbers[1:] < numbers[:-1]).any():
         return count >= 32 and numbers.max() == 1 and numbers.min() == 0
-    # Ids that count upwards are common in trials, but their steps are even.
+    # Ids that count upwards are common in tests, but their steps are even.
     return len(np.unique(np.diff(numbers))) > 6
 
 
 def file_set_warnings(groups: Sequence[Sequence[TokenFile]], given: Sequence[Location]) -> Iterator[str]:
-    """Warnings about the files that each of the `given` paths stands for."""
+    """Yields warnings about mixed splits and missing parts among the files of each `given` path."""
     for group in groups:
-        yield from mixed_splits([file.location.path for file in group])
+        yield from mixed_split_warnings([file.location.path for file in group])
     files = [file.location for group in groups for file in group if not file.listed]
-    if files != list(given[:1]):  # One part that is named by itself is meant by itself.
-        yield from incomplete_sets(files)
+    if files != list(given[:1]):  # A user who names a single part means only that part.
+        yield from missing_shard_warnings(files)
 
 
 def shard_warnings(shards: Sequence[Shard]) -> Iterator[str]:
-    """Warnings about shards that differ in what they know of their ids."""
+    """Yields warnings about shards that differ in having document ends, or in their tokenizers."""
     without = [shard.tokens.file.name for shard in shards if not shard.documents]
     if 0 < len(without) < len(shards):
         yield f"The corpus has no document_ends, since these of its files record none: {abbreviate(without)}"
-    makers = {shard.tokenizer.digest: (shard.tokenizer, shard) for shard in shards if shard.tokenizer}
-    if len(makers) > 1:
+    tokenizers = {shard.tokenizer.digest: (shard.tokenizer, shard) for shard in shards if shard.tokenizer}
+    if len(tokenizers) > 1:
         folders = [
-            f"{shard.tokens.file.name.rpartition('/')[0]} by {facts.name} (end id {facts.eos_id})"
-            for facts, shard in makers.values()
+            f"{shard.tokens.file.name.rpartition('/')[0]} by {info.name} (end id {info.eos_id})"
+            for info, shard in tokenizers.values()
         ]
         yield (
             f"These folders were made by different tokenizers, so one id may mean different text in each: "
-            f"{abbreviate(folders)}. Run `jaxloader tokenize` on all the text with one tokenizer"
+            f"{abbreviate(folders)}. Run `jaxloader tokenize` on all the text with one tokenizer."
         )

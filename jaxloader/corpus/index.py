@@ -1,4 +1,4 @@
-"""The document ends of many shards as one sorted sequence, searched without reading a large one whole."""
+"""The document ends of many shards as one sorted sequence. A large index is searched without being read whole."""
 
 from collections.abc import Sequence
 from functools import cached_property
@@ -9,12 +9,11 @@ import numpy as np
 
 from jaxloader.corpus.ragged import bounds_of, ranges
 from jaxloader.errors import DataError
-from jaxloader.storage.extent import Extent
-from jaxloader.storage.files import File
-from jaxloader.storage.joined import JoinedArray
+from jaxloader.storage.concatenated import ConcatenatedArray
+from jaxloader.storage.files import Extent, File
 
 MAX_ENDS_IN_MEMORY = 4_000_000
-"""Up to so many ends are kept in memory from their first use."""
+"""An index with at most this many ends is loaded into memory when it is first used."""
 MAX_REMOTE_ENDS_IN_MEMORY = 131_072
 
 
@@ -30,12 +29,12 @@ class ShardIndex(NamedTuple):
 def unsorted_ends_error(file: File) -> DataError:
     return DataError(
         f"{file.name} is damaged: its document ends do not rise from 0 to the length of its token file. Copy "
-        "or write both files again"
+        "or write both files again."
     )
 
 
 class InMemoryIndex:
-    """Document ends in memory. It answers as a `DocumentIndex` does."""
+    """Document ends in memory, with the same methods as `DocumentIndex`."""
 
     def __init__(self, ends: np.ndarray) -> None:
         self.ends, self.length = ends, len(ends)
@@ -58,9 +57,9 @@ class InMemoryIndex:
         return _distinct(rows[inside], columns[inside])
 
     def near(self, starts: np.ndarray, width: int, *, unfinished: bool) -> tuple[np.ndarray, np.ndarray]:
-        """Pairs of a window and a document, in order, with a few neighbours beside those that end in it.
+        """Returns sorted pairs of a window and a document: the documents that end in it, and a few neighbours.
 
-        With `unfinished`, they include the document that goes on past the window.
+        With `unfinished`, they include the document that continues past the window.
         """
         firsts = self._firsts[starts >> self._shift].astype(np.int64)
         counts = (
@@ -70,22 +69,22 @@ class InMemoryIndex:
 
     @cached_property
     def _firsts(self) -> np.ndarray:
-        """The document of every `2**shift`th token, which is about one for each document.
+        """The document of every `2**shift`-th token. The table has about one entry for each document.
 
-        It finds a window's documents in one look-up, where a binary search waits for memory at every step.
+        It finds a window's documents in one lookup, whereas a binary search has a cache miss at every step.
         """
         firsts = self.search(np.arange((self._total >> self._shift) + 2) << self._shift)
         return np.minimum(firsts, self.length - 1).astype(np.min_scalar_type(-self.length - 1))
 
 
 def _distinct(rows: np.ndarray, columns: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """Sorted places without their repeats: an empty document ends where the one before it does."""
+    """Removes repeats from sorted positions. An empty document ends where the one before it does."""
     repeats = np.flatnonzero((columns[1:] == columns[:-1]) & (rows[1:] == rows[:-1]))
     return (np.delete(rows, repeats), np.delete(columns, repeats)) if len(repeats) else (rows, columns)
 
 
 class DocumentIndex:
-    """The exclusive ends of all documents, in tokens from the start of the first shard."""
+    """The exclusive ends of all documents, counted in tokens from the start of the first shard."""
 
     def __init__(self, tokens: Sequence[Extent], indexes: Sequence[ShardIndex]) -> None:
         self._files = [index.ends.file for index in indexes]
@@ -96,9 +95,9 @@ class DocumentIndex:
         self.document_bounds = bounds_of([index.ends.length for index in indexes])
         self._sequence_bounds = bounds_of([index.offsets.length if index.offsets else 0 for index in indexes])
         self._id_sizes = np.array([ids.dtype.itemsize for ids in tokens])
-        self._ends = JoinedArray([index.ends for index in indexes], gap=self._width)
+        self._ends = ConcatenatedArray([index.ends for index in indexes], gap=self._width)
         offsets = [index.offsets for index in indexes if index.offsets]
-        self._offsets = JoinedArray(offsets, gap=16 * self._width) if offsets else None
+        self._offsets = ConcatenatedArray(offsets, gap=16 * self._width) if offsets else None
         self.length = self._ends.length
         self._in_memory: InMemoryIndex | None = None
 
@@ -106,7 +105,7 @@ class DocumentIndex:
         return {**vars(self), "_in_memory": None}
 
     def read(self, start: int, stop: int) -> np.ndarray:
-        """The ends of documents `start` to `stop`."""
+        """Reads the ends of documents `start` to `stop`."""
         if self._in_memory is not None:
             return self._in_memory.read(start, stop)
         ends = self._ends.read(start, stop)
@@ -121,13 +120,13 @@ class DocumentIndex:
         return ends
 
     def take(self, documents: np.ndarray) -> np.ndarray:
-        """The ends of these documents."""
+        """Reads the ends of these documents."""
         if self._in_memory is not None:
             return self._in_memory.take(documents)
         return self._decode(self._ends.windows(documents, 1), self._shards_of(documents))[:, 0]
 
     def search(self, positions: np.ndarray) -> np.ndarray:
-        """How many ends are at or before each position."""
+        """Counts how many ends are at or before each position, by interpolation search."""
         if (table := self._table()) is not None:
             return table.search(positions)
         total = self._token_bounds[-1]
@@ -141,7 +140,7 @@ class DocumentIndex:
         for turn in count():
             if not len(rows):
                 break
-            # Interpolation takes three or four turns on real lengths. Halving bounds it on any others.
+            # Interpolation takes three or four turns on real data. Bisection bounds the worst case.
             share = 0.5 if turn > 3 and turn % 2 == 0 else (targets - below) / np.maximum(above - below, 1)
             guess = low + (share * (high - low)).astype(np.int64)
             first, ends = self._windows(np.maximum(low, np.minimum(guess, high) - self._width // 2), shards)
@@ -157,10 +156,10 @@ class DocumentIndex:
         return found
 
     def boundaries(self, starts: np.ndarray, width: int) -> tuple[np.ndarray, np.ndarray]:
-        """The rows and columns, past the first, at which a document begins in these windows."""
+        """Returns the rows and columns where a document starts in these windows, except in a window's first column."""
         if (table := self._table()) is not None:
             return table.boundaries(starts, width)
-        # Each window's ends are read on from its first document.
+        # Each window's ends are read in order, starting from its first document.
         rows, documents, cells = np.arange(len(starts)), self.search(starts), [np.empty(0, np.int64)]
         while len(rows):
             shards = self._shards_of(documents)
@@ -182,9 +181,9 @@ class DocumentIndex:
         return self.document_bounds.searchsorted(documents, "right") - 1
 
     def _windows(self, documents: np.ndarray, shards: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """Runs of ends that include `documents`, and the first document of each.
+        """Reads a run of ends around each of `documents`, and returns each run's first document and its ends.
 
-        What a run holds of other shards than the row's own is given as that shard's start or end.
+        Entries that belong to another shard are replaced by the start or the end of the row's own shard.
         """
         width = min(self._width, self.length)
         first = np.minimum(documents, self.length - width)
@@ -197,7 +196,7 @@ class DocumentIndex:
         return first, self._decode(stored, shards)
 
     def _decode(self, stored: np.ndarray, shards: np.ndarray) -> np.ndarray:
-        """Rows of a shard's own numbers as ends in the whole corpus, checked."""
+        """Checks rows of a shard's stored numbers, and converts them to ends in the whole corpus."""
         starts, stops = self._token_bounds[shards], self._token_bounds[shards + 1]
         if self._offsets is not None:
             sequences = self._sequence_bounds[shards + 1] - self._sequence_bounds[shards]

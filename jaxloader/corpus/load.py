@@ -1,4 +1,4 @@
-"""Opens token files, wherever they are and whatever their format, as one corpus."""
+"""`load_tokens`: opens local or remote token files of any format as one corpus."""
 
 import os
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
@@ -18,9 +18,9 @@ from jaxloader.corpus.formats.raw import AmbiguousWidthError
 from jaxloader.corpus.formats.registry import FORMATS
 from jaxloader.corpus.shards import Shard
 from jaxloader.errors import DataError
-from jaxloader.storage.files import EDGE
-from jaxloader.storage.locating import Options, locate_all
-from jaxloader.storage.paths import natural_key
+from jaxloader.storage.discovery import StorageOptions, locate_all
+from jaxloader.storage.files import HEAD_BYTES
+from jaxloader.storage.locations import natural_key
 from jaxloader.terminal import warn
 
 Path = str | os.PathLike[str]
@@ -34,22 +34,25 @@ def load_tokens(
     path: Path | Iterable[Path],
     dtype: DTypeLike | None = None,
     *,
-    storage_options: Options = None,
+    storage_options: StorageOptions = None,
     cache_dir: Path | None = None,
     cache_limit: int | None = None,
 ) -> Corpus:
-    """Opens token files as one lazy sequence of ids. Each file's format is found from its content.
+    """Opens token files as one lazy sequence of ids. Each file's format is detected from its content.
 
     Args:
         path: A file, Megatron prefix, folder, glob or URL, or a list of these. A list keeps its order; a
             folder or glob is in natural name order, with `2` before `10`.
-        dtype: The type of the ids in files that have no header. Needed only where their content does not
-            show it.
+        dtype: The type of the ids in files that have no header. It is needed only if their content does
+            not show it.
         storage_options: Passed to the fsspec filesystem of each URL: credentials, an endpoint, headers.
         cache_dir: A local folder to download whole remote files to, once. Without it, only the ranges that
             are asked for are read.
         cache_limit: The most bytes to keep in `cache_dir`. With it, nothing is downloaded ahead: what is read
-            is kept, and what was used longest ago makes room.
+            is kept, and the least recently used data is removed to make room.
+
+    Returns:
+        A `Corpus`. Only headers and a few samples have been read so far.
 
     Raises:
         FileNotFoundError: A file is missing, or a glob matches nothing.
@@ -72,7 +75,7 @@ def load_tokens(
     named = {file.location for group in groups for file in group if not file.by_side_file}
     files = [file for group in groups for file in group if not (file.by_side_file and file.location in named)]
 
-    # Masks and offsets are known by name where they can be, since many would not even open.
+    # Masks and offsets are filtered by name first, since many of them would not even open.
     auxiliary = file_warnings.AuxiliaryFiles(asked=set(given))
     files = auxiliary.filter_by_name(files)
     opened = list(_open_all(files, stated, remote))
@@ -102,7 +105,7 @@ def _id_dtype(dtype: DTypeLike | None) -> np.dtype | None:
             return result
     except (TypeError, ValueError):
         pass
-    # Not shown if it is a mapping: that would be storage_options, in the wrong place.
+    # A mapping is not shown, because it is probably storage_options, which may hold secrets.
     given = "a mapping" if isinstance(dtype, Mapping) else f"{dtype!r:.60}"
     raise TypeError(f"dtype must be an integer type such as 'uint16' or 'uint32', not {given}")
 
@@ -114,7 +117,7 @@ def _entries(path: Path | Iterable[Path]) -> list[str]:
         if not isinstance(entry, str | bytes | os.PathLike):
             raise TypeError(
                 f"path must be a file, folder, glob or URL, or a list of these, not {type(entry).__name__}. "
-                "An array of ids needs no loading: pass it to TokenDataset"
+                "An array of ids needs no loading: pass it to TokenDataset."
             )
         entries.append(os.fsdecode(entry))
     if not entries:
@@ -144,17 +147,17 @@ def _open(token_file: TokenFile, dtype: np.dtype | None) -> _Opened | AmbiguousW
     if token_file.listed:
         return _Opened(token_file.listed())
     file = token_file.location.file()
-    candidate = Candidate(token_file.location, file, file.read(0, EDGE), dtype)
+    candidate = Candidate(token_file.location, file, file.read(0, HEAD_BYTES), dtype)
     try:
         shard = next(shard for format in FORMATS.values() if (shard := format.read(candidate)))
-    except AmbiguousWidthError as doubt:
-        return doubt
+    except AmbiguousWidthError as error:
+        return error
     return _Opened(shard, file_warnings.looks_auxiliary(shard, candidate.head))
 
 
 def _open_all(files: list[TokenFile], dtype: np.dtype | None, parallel: bool) -> Iterator[_Opened]:
     results = _map(partial(_open, dtype=dtype), files, parallel)
-    # A last shard of a few ids cannot show its width, but all the others can show it for it.
+    # A short last shard may not show how wide its ids are, so it takes the width of the other raw files.
     raw = [each.shard for each in results if isinstance(each, _Opened) and each.shard.format == "raw"]
     widths = {shard.tokens.dtype for shard in raw}
     for file, result in zip(files, results, strict=True):
@@ -167,15 +170,15 @@ def _open_all(files: list[TokenFile], dtype: np.dtype | None, parallel: bool) ->
 
 def _check(shards: list[Shard], dtype: np.dtype | None) -> None:
     for shard in shards:
-        # An index vouches for an empty shard, as parallel writers leave them.
+        # An empty shard is allowed if it has an index, because parallel writers leave such shards.
         if not shard.tokens.length and not (shard.documents and any(s.tokens.length for s in shards)):
             raise DataError(
-                f"{shard.tokens.file.name} is empty: it holds 0 tokens. Write it again, or leave it out"
+                f"{shard.tokens.file.name} is empty: it holds 0 tokens. Write it again, or leave it out."
             )
     if dtype is not None and not any(shard.format == "raw" for shard in shards):
         for shard in shards:
             if shard.tokens.length and shard.tokens.dtype.name != dtype.name:
                 raise DataError(
                     f"{shard.tokens.file.name} is a {shard.format} file of {shard.tokens.dtype.name} ids, "
-                    f"but dtype={dtype.name!r} was passed. Leave dtype out: it is for files with no header"
+                    f"but dtype={dtype.name!r} was passed. Leave dtype out: it is for files with no header."
                 )

@@ -1,4 +1,4 @@
-"""The manifest of a corpus folder, as a value. docs/reference/corpus-folder.md specifies the format."""
+"""The manifest of a corpus folder. docs/reference/corpus-folder.md specifies the format."""
 
 import json
 import re
@@ -18,11 +18,11 @@ SHARD_FILE = (
     r"shard-[0-9]{5,}-[0-9]{5,}-[0-9a-f]{16}\."
     r"(tokens\.npy|ends\.npy|origins\.jsonl|mask\.npy|column-[0-9]+\.(?:npy|jsonl))"
 )
-"""The names that we give to the files of a shard."""
+"""Matches the name of any file of a shard."""
 
 # No separator, scheme, wildcard or leading dot: such a name can only mean a file in the folder itself.
 _PLAIN_NAME = re.compile(r"[A-Za-z0-9_][A-Za-z0-9_.-]{0,254}")
-# Left out where they are not used, so that the same input goes on giving the same bytes.
+# These are left out when unused, so that the same input gives the same bytes as in earlier releases.
 _OPTIONAL_KEYS = ("bos_id", "mask_file", "column_files")
 
 _Count = Annotated[int, msgspec.Meta(ge=0, lt=2**62)]
@@ -31,7 +31,7 @@ _Checksum = Annotated[str, msgspec.Meta(pattern=r"\A[0-9a-f]{64}\Z")]
 
 @dataclass(frozen=True, kw_only=True)
 class ShardEntry:
-    """What the manifest says of one shard: whole documents, or tokens whose documents are unknown."""
+    """One shard's entry in the manifest. A shard holds whole documents, or tokens without document ends."""
 
     tokens: _Count
     documents: _Count
@@ -76,19 +76,19 @@ def is_text_column(file_name: str) -> bool:
 
 @dataclass(frozen=True, kw_only=True)
 class TokenizerInfo:
-    """What a corpus remembers of the tokenizer that made it."""
+    """What a corpus records about the tokenizer that made it."""
 
     name: str
     digest: str
     vocab_size: int | None = None
     eos_id: _Count
     bos_id: _Count | None = None
-    """Only if it was put before each document."""
+    """Set only if each document starts with it."""
 
 
 @dataclass(frozen=True, kw_only=True)
 class Manifest:
-    """What a corpus folder holds."""
+    """The contents of a corpus folder."""
 
     dtype: Annotated[str, msgspec.Meta(pattern=r"\Au?int(8|16|32|64)\Z")]
     tokenizer: TokenizerInfo | None = None
@@ -104,7 +104,7 @@ class Manifest:
             if shard.column_kinds != (first := self.shards[0].column_kinds):
                 raise DataError(
                     f"The first documents have the columns {first}, and later ones {shard.column_kinds}. "
-                    "Give every document the same columns, each of numbers or of text"
+                    "Give every document the same columns, each of numbers or of text."
                 )
 
     @property
@@ -117,11 +117,11 @@ class Manifest:
 
     @property
     def format(self) -> int:
-        """A reader of format 1 would learn the masked ids, so a mask must shut it out."""
+        """2 if there is a mask. A reader of format 1 would learn the masked ids, so it must refuse the folder."""
         return 2 if any(shard.mask_file for shard in self.shards) else 1
 
     def to_bytes(self) -> bytes:
-        """The content of the manifest's file."""
+        """Returns the content of the manifest's file."""
         content = {
             "kind": KIND,
             "format": self.format,
@@ -136,14 +136,14 @@ class Manifest:
 
 
 def as_json(part: ShardEntry | TokenizerInfo) -> dict[str, object]:
-    """A part of a manifest, as its file has it."""
+    """Converts part of a manifest to the JSON object that is stored."""
     return {
         k: value for k, value in asdict(part).items() if k not in _OPTIONAL_KEYS or value not in (None, {})
     }
 
 
 def parse_manifest(data: bytes, where: str) -> Manifest:
-    """The manifest in `data`, checked. `where` names its file in errors. Unknown keys are ignored."""
+    """Parses and checks a manifest, ignoring unknown keys. `where` names its file in errors."""
     try:
         content = json.loads(data)
     except (ValueError, RecursionError) as error:
@@ -151,7 +151,7 @@ def parse_manifest(data: bytes, where: str) -> Manifest:
     if not isinstance(content, dict) or content.get("kind") != KIND:
         raise DataError(
             f'{where} is not the manifest of a jaxloader corpus: it lacks "kind": "{KIND}". '
-            "To read token files that lie beside it, name them, or match them with a glob."
+            "To read token files that are beside it, name them, or match them with a glob."
         )
     if type(number := content.get("format")) is int and number > NEWEST_FORMAT:
         raise DataError(

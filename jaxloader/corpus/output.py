@@ -1,4 +1,4 @@
-"""What every writer of token files takes: a stream of chunks."""
+"""What the writers of all formats share: the chunks that they take, a growing array, and their summary."""
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -13,7 +13,7 @@ from jaxloader.terminal import counted
 
 
 class Origins(NamedTuple):
-    """`count` documents that follow one another in `file`, from line or record `number`."""
+    """Where `count` consecutive documents came from: `file`, starting at line or record `number`."""
 
     file: str
     unit: str | None = None
@@ -23,7 +23,7 @@ class Origins(NamedTuple):
 
 
 def origins_of(file: str, unit: str, numbers: np.ndarray) -> list[Origins]:
-    """The documents at these lines or records of one file.
+    """Groups the documents at these lines or records of one file into consecutive runs.
 
     >>> [(run.number, run.count) for run in origins_of("a.jsonl", "line", np.array([1, 2, 3, 7]))]
     [(1, 3), (7, 1)]
@@ -41,11 +41,11 @@ def describe_origin(file: str, unit: str | None, number: int) -> str:
     """
     if unit == "line":
         return f"{file}:{number}"
-    return f"{file}{', ' if file else ''}record {number}" if unit == "record" else str(file)
+    return f"{file}{', ' if file else ''}{unit} {number}" if unit else str(file)
 
 
 class Chunk(NamedTuple):
-    """Some ids, and the documents that end among them. A document may have begun in an earlier chunk."""
+    """Some ids, and the documents that end among them. A document may have started in an earlier chunk."""
 
     ids: np.ndarray
     ends: np.ndarray | None = None
@@ -57,7 +57,7 @@ class Chunk(NamedTuple):
     origins: Sequence[Origins] = ()
 
     def cut(self, at: int) -> tuple["Chunk", "Chunk"]:
-        """The first `at` ids with the documents that they close, and the rest."""
+        """Splits the chunk into the first `at` ids, with the documents that end in them, and the rest."""
         closed = 0 if self.ends is None else int(self.ends.searchsorted(at, "right"))
         head = self._part(slice(at), range(closed))
         tail = self._part(slice(at, None), range(closed, 0 if self.ends is None else len(self.ends)))
@@ -83,24 +83,27 @@ _STEP = 1 << 20
 
 
 def id_dtype(largest: int) -> np.dtype:
-    """The type in which ids up to `largest` are stored."""
+    """Returns the dtype in which ids up to `largest` are stored."""
     return np.dtype(np.uint16 if largest < 1 << 16 else np.uint32)
 
 
 class GrowingArray:
-    """Little-endian numbers in `file`, after `offset` bytes that are left for a header."""
+    """An array that is appended to a file before its length and its final dtype are known.
+
+    It is little-endian, and starts after `offset` bytes that are left for a header.
+    """
 
     def __init__(self, file: IO[bytes], dtype: DTypeLike = np.uint16, offset: int = 0) -> None:
         self.file, self.dtype, self.length = file, np.dtype(dtype).newbyteorder("<"), 0
         self._offset = offset
 
     def append(self, values: np.ndarray) -> None:
-        """Adds values, which must fit the type."""
+        """Appends values, which must fit the dtype."""
         self._put(self.length, values)
         self.length += len(values)
 
     def append_ids(self, ids: np.ndarray) -> None:
-        """Adds ids. The first that needs 32 bits gives them to all."""
+        """Appends ids. The first id that needs 32 bits widens the whole array."""
         if ids.itemsize > 2 == self.dtype.itemsize:
             self.widen(id_dtype(int(ids.max(initial=0))))
         self.append(ids)
@@ -118,7 +121,7 @@ class GrowingArray:
                 self._put(start, self._get(start, old))
 
     def __iter__(self) -> Iterator[np.ndarray]:
-        """The numbers so far, many at a time."""
+        """Yields the numbers so far, in blocks."""
         return (self._get(start, self.dtype) for start in range(0, self.length, _STEP))
 
     def _get(self, start: int, dtype: np.dtype) -> np.ndarray:
@@ -132,7 +135,7 @@ class GrowingArray:
 
 @dataclass(frozen=True, kw_only=True)
 class Summary:
-    """A corpus that was written or checked. It can stand for its path, as in `load_tokens(summary)`."""
+    """Describes a corpus that was written or verified. It can be used as a path, as in `load_tokens(summary)`."""
 
     path: str
     dtype: str

@@ -1,18 +1,20 @@
-"""Runs of unequal lengths, copied with a few array operations however many there are."""
+"""Helpers for ragged data: runs of unequal lengths, each given by its start and its length.
+
+Each function takes a fixed number of array operations, however many runs there are.
+"""
 
 from itertools import pairwise
 
 import numpy as np
 
-from jaxloader.storage.extent import Extent
-from jaxloader.storage.files import MemoryFile
-from jaxloader.storage.joined import JoinedArray
+from jaxloader.storage.concatenated import ConcatenatedArray
+from jaxloader.storage.files import Extent, MemoryFile
 
-_WIDTHS = np.array([1, 16, 128])  # Few, since each costs some calls that hand over the GIL.
+_WIDTHS = np.array([1, 16, 128])  # Few, because each width costs several calls that release the GIL.
 
 
 def ranges(starts: np.ndarray | int, lengths: np.ndarray) -> np.ndarray:
-    """`arange(start, start + length)` for each pair, end to end.
+    """Concatenates `arange(start, start + length)` for each pair.
 
     >>> ranges(np.array([10, 20]), np.array([3, 2])).tolist()
     [10, 11, 12, 20, 21]
@@ -23,36 +25,36 @@ def ranges(starts: np.ndarray | int, lengths: np.ndarray) -> np.ndarray:
 
 
 def offsets(lengths: np.ndarray) -> np.ndarray:
-    """Where each of these lengths begins, if they are laid end to end."""
+    """Returns where each run starts if runs of these lengths are concatenated."""
     return lengths.cumsum(dtype=np.int64) - lengths
 
 
 def bounds_of(lengths: np.ndarray | list[int]) -> np.ndarray:
-    """0, and where each of these lengths ends."""
+    """Returns 0, followed by where each run ends if runs of these lengths are concatenated."""
     bounds = np.zeros(len(lengths) + 1, np.int64)
     bounds[1:] = lengths
     return bounds.cumsum(out=bounds)
 
 
 def memory_extent(array: np.ndarray) -> Extent:
-    """A contiguous array, as if it lay in a file."""
+    """Wraps a contiguous array so that it can be read like part of a file."""
     return Extent(MemoryFile(array), 0, len(array), array.dtype)
 
 
 def fetch_if_remote(
-    array: JoinedArray, starts: np.ndarray, lengths: np.ndarray
-) -> tuple[JoinedArray, np.ndarray]:
-    """A local array that holds these runs, and where each begins in it. Remote ones are fetched at once."""
+    array: ConcatenatedArray, starts: np.ndarray, lengths: np.ndarray
+) -> tuple[ConcatenatedArray, np.ndarray]:
+    """Returns a local array that holds these runs, and their starts in it. Remote runs are fetched together."""
     if not (array.remote and len(starts)):
         return array, starts
     numbers, places = array.fetch(starts, starts + lengths)
-    return JoinedArray([memory_extent(numbers)]), places
+    return ConcatenatedArray([memory_extent(numbers)]), places
 
 
 def copy_runs(
-    array: JoinedArray, starts: np.ndarray, lengths: np.ndarray, target: np.ndarray, places: np.ndarray
+    array: ConcatenatedArray, starts: np.ndarray, lengths: np.ndarray, target: np.ndarray, places: np.ndarray
 ) -> None:
-    """Copies each run to its flat place in the contiguous `target`.
+    """Copies each run of `array` to its offset in `places` within the contiguous `target`, seen as flat.
 
     NumPy copies only windows of one width at a time. So a run is covered with the widest windows that fit in
     it, the last of which overlaps the one before, and nothing outside a run is read or written.
@@ -75,22 +77,26 @@ def copy_runs(
             slots[places[low:high]] = found.view(whole)[:, 0]
 
 
-def read_runs(array: JoinedArray, starts: np.ndarray, lengths: np.ndarray) -> np.ndarray:
-    """The numbers of these runs, one run after another."""
+def read_runs(array: ConcatenatedArray, starts: np.ndarray, lengths: np.ndarray) -> np.ndarray:
+    """Reads these runs, and returns them concatenated."""
     result = np.empty(int(lengths.sum()), array.dtype)
     copy_runs(*fetch_if_remote(array, starts, lengths), lengths, result, offsets(lengths))
     return result
 
 
 def rows_with_runs(
-    array: JoinedArray, starts: np.ndarray, lengths: np.ndarray, places: np.ndarray, shape: tuple[int, int]
+    array: ConcatenatedArray,
+    starts: np.ndarray,
+    lengths: np.ndarray,
+    places: np.ndarray,
+    shape: tuple[int, int],
 ) -> np.ndarray:
-    """Fresh rows with each run of a local `array` at its flat place. What lies between the runs means nothing."""
+    """Returns new rows with each run of a local `array` at its flat offset. Values between runs are arbitrary."""
     count, width = shape
     if array.length < width:
         result = np.zeros(shape, array.dtype)
     else:
-        # A row begins as the window round the run in its middle, which is most of it and is so copied only once.
+        # Each row starts as the window around its middle run. That run is most of the row, and is copied only once.
         rows = places // width
         columns = places - rows * width
         origins, firsts = starts - columns, np.zeros(count, np.int64)

@@ -1,4 +1,4 @@
-"""What a format's reader finds in a file: where the ids lie, and what else is known of its documents."""
+"""Shards, which describe one token file each, and their concatenation."""
 
 from collections.abc import Callable, Mapping, Sequence
 from functools import cached_property
@@ -10,19 +10,18 @@ from jaxloader.corpus.index import DocumentIndex, ShardIndex
 from jaxloader.corpus.manifest import TokenizerInfo
 from jaxloader.corpus.ragged import bounds_of
 from jaxloader.spans import Span
-from jaxloader.storage.extent import Extent
-from jaxloader.storage.files import MemoryFile
-from jaxloader.storage.joined import JoinedArray
+from jaxloader.storage.concatenated import ConcatenatedArray
+from jaxloader.storage.files import Extent, MemoryFile
 
 
 class Shard(NamedTuple):
-    """One token file, or one array. It must pickle, with its functions."""
+    """One token file or array, and what is known of its documents. It must pickle, including its functions."""
 
     format: str
     tokens: Extent
     documents: ShardIndex | None = None
     origin: Callable[[int], str | None] | None = None
-    """Names the text of a document, given its number within the shard."""
+    """Returns where the text of a document came from, given its number within the shard."""
     mask: Extent | None = None
     """A `uint8` for each token: 1 if it is learned as a label, and 0 if not. Without it, all are.
 
@@ -32,20 +31,23 @@ class Shard(NamedTuple):
     """Each reads a value for every document: numbers, booleans, or text as `np.dtypes.StringDType`."""
     tokenizer: TokenizerInfo | None = None
     record: Callable[[int], Span] | None = None
-    """Where each document was made of one record: names that record, in place of a span of the ids."""
+    """If each document was made from one record: returns that record's span, to report in place of the ids'."""
 
 
-_ONES = 1 << 24
+_MAX_ONES = 1 << 24
 
 
 class JoinedShards:
-    """`first_documents` gives the number by which spans name each shard's first document."""
+    """The concatenated shards that a corpus and all its views read.
+
+    `first_documents` gives the number that spans report for each shard's first document.
+    """
 
     def __init__(self, shards: Sequence[Shard], first_documents: Sequence[int] | None = None) -> None:
         self.shards = tuple(shards)
         tokens = [shard.tokens for shard in shards]
         indexes = [shard.documents for shard in shards if shard.documents]
-        self.ids = JoinedArray(tokens)
+        self.ids = ConcatenatedArray(tokens)
         self.index = DocumentIndex(tokens, indexes) if len(indexes) == len(shards) else None
         self._bounds = bounds_of([shard.tokens.length for shard in shards])
         counts = [shard.documents.ends.length if shard.documents else 0 for shard in shards]
@@ -55,20 +57,20 @@ class JoinedShards:
         return {name: value for name, value in vars(self).items() if name != "mask"}
 
     @cached_property
-    def mask(self) -> JoinedArray | None:
-        """Not 0 for each token that is learned, or None if all are."""
+    def mask(self) -> ConcatenatedArray | None:
+        """Nonzero for each token that is learned as a label, or None if all tokens are."""
         if not any(shard.mask for shard in self.shards):
             return None
         longest = max(0 if shard.mask else shard.tokens.length for shard in self.shards)
-        ones = MemoryFile(np.ones(min(longest, _ONES), np.uint8))
+        ones = MemoryFile(np.ones(min(longest, _MAX_ONES), np.uint8))
         extents = []
         for shard in self.shards:
-            sizes = (min(left, _ONES) for left in range(shard.tokens.length, 0, -_ONES))
+            sizes = (min(left, _MAX_ONES) for left in range(shard.tokens.length, 0, -_MAX_ONES))
             extents += [shard.mask] if shard.mask else [Extent(ones, 0, n, ones.array.dtype) for n in sizes]
-        return JoinedArray(extents)
+        return ConcatenatedArray(extents)
 
     def spans(self, start: int, stop: int) -> list[Span]:
-        """Where tokens `start` to `stop` lie, cut at the bounds of files and documents."""
+        """Returns where tokens `start` to `stop` come from, split at the ends of files and documents."""
         if start >= stop:
             return []
         if self.index is None:
@@ -103,7 +105,7 @@ class JoinedShards:
 
 
 def join_shards(parts: Sequence[JoinedShards]) -> tuple[JoinedShards, list[int]]:
-    """The shards of all `parts` as one, and where each part begins. A part that comes twice is held once."""
+    """Concatenates the shards of `parts`, and returns where each part starts. A repeated part is held once."""
     distinct = list(dict.fromkeys(parts))
     if len(distinct) == 1:
         return parts[0], [0] * len(parts)

@@ -1,7 +1,7 @@
-"""The one store of documents: flat ids, document ends, a mask of what is learned, and columns.
+"""The store of documents: flat ids, document ends, a mask of what is learned, and columns.
 
-A store is a view of shards, and copies none of their ids. A plain one is a stretch of them, which needs no
-index in memory. `selection.py` has the kind that holds documents in any order.
+A store is a view of shards, and copies none of their ids. `Store` is one contiguous range of them, and needs no index
+in memory. `Selection` holds any of their documents, in any order.
 """
 
 from __future__ import annotations
@@ -20,24 +20,26 @@ from jaxloader.corpus.manifest import TokenizerInfo
 from jaxloader.corpus.ragged import bounds_of, fetch_if_remote, offsets, read_runs, rows_with_runs
 from jaxloader.corpus.shards import JoinedShards, Shard, join_shards
 from jaxloader.spans import Span
-from jaxloader.storage.joined import JoinedArray
+from jaxloader.storage.concatenated import ConcatenatedArray
 
 
 class Store:
-    """The `length` tokens of `files` from `start`. That is all of them, unless `view` made it.
+    """The `length` tokens of `files` from `start`. That is all of them, unless `view` made this store.
 
-    Positions and document numbers count from the store's own start, are `int64`, and must lie in range.
-    It is immutable and thread-safe, and every array that it reads is fresh.
+    Positions and document numbers count from the store's own start. They are `int64`, and must be in range. A store is
+    immutable and thread-safe, and every read returns a new array.
     """
 
     def __init__(self, files: JoinedShards) -> None:
         self.files, self.start, self.length = files, 0, files.ids.length
         # An empty shard may not know the names of the columns.
         filled = [shard for shard in files.shards if shard.documents and shard.documents.ends.length]
-        self.columns = concat_columns([shard.columns for shard in filled] if files.index else [])
+        self.columns = concat_columns(
+            [shard.columns for shard in filled or files.shards[:1]] if files.index else []
+        )
 
     def view(self, start: int, stop: int) -> Store:
-        """Tokens `start` to `stop`, with what lies there of each document."""
+        """Returns a store of tokens `start` to `stop`. The documents at its two ends may be partial."""
         # Without its columns, so that those which the view replaces are freed.
         documents = partial(self.with_columns(Columns({})).documents_within, start, stop)
         view = self.with_columns(take_columns(self.columns, documents))
@@ -58,7 +60,7 @@ class Store:
 
     @property
     def shards(self) -> tuple[Shard, ...]:
-        """Every shard under the store, even one that it takes nothing from."""
+        """All shards under the store, including those that it takes nothing from."""
         return self.files.shards
 
     @property
@@ -67,7 +69,7 @@ class Store:
 
     @property
     def tokenizer(self) -> TokenizerInfo | None:
-        """What the first shard that knows its tokenizer says of it."""
+        """The tokenizer of the first shard that records one."""
         return next((shard.tokenizer for shard in self.shards if shard.tokenizer), None)
 
     @property
@@ -76,7 +78,7 @@ class Store:
 
     @property
     def has_ends(self) -> bool:
-        """Whether the files record documents. If not, nothing about documents may be asked."""
+        """Whether the files record document ends. The methods on documents need them."""
         return self.files.index is not None
 
     @property
@@ -84,35 +86,35 @@ class Store:
         return self.files.mask is not None
 
     def spans(self, start: int, stop: int) -> tuple[Span, ...]:
-        """Where tokens `start` to `stop` lie, cut at the bounds of files and documents."""
+        """Returns where tokens `start` to `stop` come from, split at the ends of files and documents."""
         return tuple(self.files.spans(self.start + int(start), self.start + int(stop)))
 
     # The ids
 
     def read(self, start: int, stop: int) -> np.ndarray:
-        """The ids from `start` to `stop`."""
+        """Reads the ids from `start` to `stop`."""
         return self._read(self.files.ids, start, stop)
 
     def read_learned(self, start: int, stop: int) -> np.ndarray | None:
-        """Whether each of those ids is learned as a label, or None if the files have no mask."""
+        """Reads whether each id from `start` to `stop` is learned as a label. Returns None if there is no mask."""
         return None if self.files.mask is None else self._read(self.files.mask, start, stop) != 0
 
     def windows(self, starts: np.ndarray, width: int) -> np.ndarray:
-        """A `[len(starts), width]` array of the ids from each start."""
+        """Reads a `[len(starts), width]` array of the ids from each start."""
         return self._windows(self.files.ids, starts, width)
 
     def learned(self, starts: np.ndarray, width: int) -> np.ndarray | None:
-        """Whether each id of those windows is learned as a label, or None if the files have no mask."""
+        """Reads whether each id of these windows is learned as a label. Returns None if there is no mask."""
         return None if self.files.mask is None else self._windows(self.files.mask, starts, width) != 0
 
     def learned_share(self) -> float:
-        """The share of tokens that are learned, judged by a sample where there are many."""
+        """Returns the fraction of tokens that are learned, estimated from a sample if there are many."""
         if self.files.mask is None or not self.length:
             return 1.0
-        return float((sample(self.length, partial(self._windows, self.files.mask)) != 0).mean())
+        return float((_sample(self.length, partial(self._windows, self.files.mask)) != 0).mean())
 
     def fingerprint(self) -> str:
-        """Stands for the ids, and for the mask if a sample of it leaves anything out. A released format."""
+        """Identifies the ids, and the mask if its sample hides any token. Saved states hold this value."""
         if self.files.mask is None or self.learned_share() == 1:
             return self._ids_fingerprint()
         mask = fingerprint(self.length, partial(self._windows, self.files.mask))
@@ -121,10 +123,10 @@ class Store:
     def _ids_fingerprint(self) -> str:
         return fingerprint(self.length, self.windows)
 
-    def _read(self, array: JoinedArray, start: int, stop: int) -> np.ndarray:
+    def _read(self, array: ConcatenatedArray, start: int, stop: int) -> np.ndarray:
         return array.read(self.start + start, self.start + stop)
 
-    def _windows(self, array: JoinedArray, starts: np.ndarray, width: int) -> np.ndarray:
+    def _windows(self, array: ConcatenatedArray, starts: np.ndarray, width: int) -> np.ndarray:
         return array.windows(self._absolute(starts), width)
 
     def _absolute(self, positions: np.ndarray) -> np.ndarray:
@@ -138,22 +140,22 @@ class Store:
         return len(self._documents)
 
     def read_ends(self, start: int, stop: int) -> np.ndarray:
-        """The exclusive ends of documents `start` to `stop`."""
+        """Reads the exclusive ends of documents `start` to `stop`."""
         first = self._documents.start
         return self._own(self._index.read(first + start, first + stop))
 
     def documents_at(self, positions: np.ndarray) -> np.ndarray:
-        """The document of each position, which may be out of range: how many ends are at or before it."""
+        """Returns the document of each position: how many ends are at or before it. Positions may be out of range."""
         found = self._index.search(self._absolute(positions)) - self._documents.start
         count = self.document_count
         return np.where(positions >= self.length, count, np.clip(found, 0, count))
 
     def boundaries(self, starts: np.ndarray, width: int) -> tuple[np.ndarray, np.ndarray]:
-        """The sorted rows and columns, past the first, at which a document begins in these windows."""
+        """Returns the sorted rows and columns where a document starts in these windows, except in column 0."""
         return self._index.boundaries(self._absolute(starts), width)
 
     def ends_fingerprint(self) -> str:
-        """Stands for the document ends. A released format."""
+        """Identifies the document ends. Saved states hold this value."""
 
         def runs(starts: np.ndarray, width: int) -> np.ndarray:
             documents = self._documents.start + starts[:, None] + np.arange(width)
@@ -164,7 +166,7 @@ class Store:
     @property
     def _index(self) -> DocumentIndex | InMemoryIndex:
         if self.files.index is None:
-            raise ValueError("this corpus does not record where its documents end")
+            raise ValueError("This corpus does not record where its documents end.")
         return self.files.index
 
     @cached_property
@@ -175,7 +177,7 @@ class Store:
         return Store(self.files)._overlapping(self.start, self.start + self.length)
 
     def _overlapping(self, start: int, stop: int) -> range:
-        """The documents that lie in tokens `start` to `stop`, wholly or not."""
+        """Returns the documents that are wholly or partly in tokens `start` to `stop`."""
         if start == stop:
             return range(0)
         first = int(self.documents_at(np.array([start]))[0]) if start else 0
@@ -189,13 +191,16 @@ class Store:
         return np.arange(found.start, found.stop)
 
     def _own(self, ends: np.ndarray) -> np.ndarray:
-        """Ends in `_index` as ends in this store, in place."""
+        """Converts ends in `_index` to ends in this store, in place."""
         ends -= self.start
         return np.minimum(ends, self.length, out=ends)
 
 
 class Selection(Store):
-    """Document `i` is the run of `files` from `starts[i]`, and lies at `bounds[i] : bounds[i + 1]` here."""
+    """Documents in any order, as an index into the files that hold them.
+
+    Document `i` starts at `starts[i]` in `files`, and is at `bounds[i] : bounds[i + 1]` in this store.
+    """
 
     def __init__(self, files: JoinedShards, starts: np.ndarray, bounds: np.ndarray, columns: Columns) -> None:
         self.files, self.starts, self.bounds, self.columns = files, starts, bounds, columns
@@ -214,7 +219,7 @@ class Selection(Store):
         return lengths
 
     def select(self, documents: np.ndarray) -> Selection:
-        """These documents, in this order. The array is kept, and must not change."""
+        """Returns these documents, in this order. It keeps the array, which must not change afterwards."""
         bounds = bounds_of(self.lengths(documents))
         return Selection(self.files, self.starts[documents], bounds, take_columns(self.columns, documents))
 
@@ -228,18 +233,18 @@ class Selection(Store):
         runs = zip(starts.tolist(), (starts + lengths).tolist(), strict=True)
         return tuple(span for run in runs for span in self.files.spans(*run))
 
-    def _read(self, array: JoinedArray, start: int, stop: int) -> np.ndarray:
+    def _read(self, array: ConcatenatedArray, start: int, stop: int) -> np.ndarray:
         return read_runs(array, *self._runs(np.array([start]), stop - start))
 
-    def _windows(self, array: JoinedArray, starts: np.ndarray, width: int) -> np.ndarray:
+    def _windows(self, array: ConcatenatedArray, starts: np.ndarray, width: int) -> np.ndarray:
         firsts, lengths = self._runs(starts, width)
         array, firsts = fetch_if_remote(array, firsts, lengths)
         return rows_with_runs(array, firsts, lengths, offsets(lengths), (len(starts), width))
 
     def _runs(self, starts: np.ndarray, width: int) -> tuple[np.ndarray, np.ndarray]:
-        """The starts in the files, and the lengths, of the runs that make up these windows in turn."""
+        """Returns the starts in the files and the lengths of the runs that make up these windows, in order."""
         if len(starts) and not 0 <= starts.min() <= starts.max() <= self.length - width:
-            raise IndexError(f"a window of {width:,} lies outside the {self.length:,} tokens")
+            raise IndexError(f"A window of {width:,} is outside the {self.length:,} tokens")
         rows, documents = self._index.near(starts, width, unfinished=True)
         lows = starts[rows]
         firsts, lengths = self._clipped(documents, lows, lows + width)
@@ -249,7 +254,7 @@ class Selection(Store):
     def _clipped(
         self, documents: np.ndarray, low: np.ndarray | int, high: np.ndarray | int
     ) -> tuple[np.ndarray, np.ndarray]:
-        """What lies of each document between two positions, as runs of the files."""
+        """Returns the part of each document that is between two positions, as runs in the files."""
         begins = self.bounds[documents]
         low, high = np.maximum(begins, low), np.minimum(self.bounds[1:][documents], high)
         return self.starts[documents] + (low - begins), high - low
@@ -263,7 +268,7 @@ class Selection(Store):
 
 
 def selection_of(store: Store) -> Selection:
-    """The same documents, with their index in memory."""
+    """Returns the same documents as a `Selection`, which holds their index in memory."""
     if isinstance(store, Selection):
         return store
     bounds = np.zeros(store.document_count + 1, np.int64)
@@ -273,7 +278,7 @@ def selection_of(store: Store) -> Selection:
 
 
 def join_selections(parts: Sequence[Selection]) -> Selection:
-    """The documents of all `parts`, one part after another."""
+    """Concatenates the documents of `parts`."""
     files, firsts = join_shards([part.files for part in parts])
     starts = np.concatenate([part.starts + first for part, first in zip(parts, firsts, strict=True)])
     bounds = bounds_of(np.concatenate([np.diff(part.bounds) for part in parts]))
@@ -282,19 +287,23 @@ def join_selections(parts: Sequence[Selection]) -> Selection:
 
 
 WindowReader = Callable[[np.ndarray, int], np.ndarray]
-"""Gives a `[len(starts), width]` array of the numbers from each start."""
+"""Reads a `[len(starts), width]` array of the numbers from each start."""
 
-RUNS = 128
-RUN_LENGTH = 256
+_SAMPLE_RUNS = 128
+_SAMPLE_RUN_LENGTH = 256
 
 
 def fingerprint(length: int, windows: WindowReader) -> str:
-    """The length, and a hash of evenly spaced runs. docs/reference/token-formats.md has the definition."""
-    return f"{length}:{hashlib.sha256(sample(length, windows).astype('<i8').tobytes()).hexdigest()[:32]}"
+    """Identifies a long sequence of integers by its length and a hash of evenly spaced runs.
+
+    Saved states hold this value, so it can never change. docs/reference/token-formats.md has the definition.
+    """
+    return f"{length}:{hashlib.sha256(_sample(length, windows).astype('<i8').tobytes()).hexdigest()[:32]}"
 
 
-def sample(length: int, windows: WindowReader) -> np.ndarray:
-    if length <= RUNS * RUN_LENGTH:
+def _sample(length: int, windows: WindowReader) -> np.ndarray:
+    """Reads the evenly spaced runs that a fingerprint covers."""
+    if length <= _SAMPLE_RUNS * _SAMPLE_RUN_LENGTH:
         return windows(np.zeros(1, np.int64), length)
-    starts = [run * (length - RUN_LENGTH) // (RUNS - 1) for run in range(RUNS)]
-    return windows(np.array(starts, np.int64), RUN_LENGTH)
+    starts = [run * (length - _SAMPLE_RUN_LENGTH) // (_SAMPLE_RUNS - 1) for run in range(_SAMPLE_RUNS)]
+    return windows(np.array(starts, np.int64), _SAMPLE_RUN_LENGTH)

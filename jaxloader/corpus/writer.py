@@ -1,4 +1,8 @@
-"""Writing a corpus folder: one shard, or all of it."""
+"""Writes a corpus folder: its shards, and the lock and manifest that make it a corpus.
+
+Shards are named after their content. So a new corpus can be written beside the one that it replaces, and writing the
+manifest switches from one to the other atomically.
+"""
 
 import contextlib
 import dataclasses
@@ -25,27 +29,27 @@ from jaxloader.corpus.manifest import (
 )
 from jaxloader.corpus.output import Chunk, GrowingArray, Origins
 from jaxloader.errors import DataError
-from jaxloader.storage.drafts import PARTIAL
+from jaxloader.storage.atomic_write import PARTIAL_NAME_PATTERN
 from jaxloader.storage.locations import Location
-from jaxloader.storage.locks import LEASE, NOTICE, UNFINISHED_NAME, Lock, locked
+from jaxloader.storage.locks import LEASE_NAME_PATTERN, UNFINISHED_NAME, UNFINISHED_NOTICE, Lock, locked
 
 SHARD_TOKENS = 1 << 28
-"""`write_folder` ends a shard with the document that takes it to so many ids."""
+"""`write_folder` ends a shard with the document that takes it to this many ids."""
 
 _BLOCK = 1 << 20
 
 
 def checksum(file: IO[bytes]) -> str:
-    """The SHA-256 of all of `file`."""
+    """Returns the SHA-256 of the whole file."""
     file.seek(0)
     return hashlib.file_digest(file, "sha256").hexdigest()  # type: ignore[call-overload]
 
 
 class ShardWriter(contextlib.ExitStack):
-    """Streams a shard to disk. Nothing appears in the folder before `publish`.
+    """Streams one shard to temporary files. Nothing appears in the folder before `publish`.
 
-    Ids are stored as `dtype`, unless one of them needs 32 bits. A document's origin and columns may come in
-    any chunk, so long as they come in order.
+    Ids are stored as `dtype`, unless one of them needs 32 bits. A document's origin and columns may come in any chunk,
+    as long as they come in order.
     """
 
     def __init__(self, folder: Location, dtype: DTypeLike) -> None:
@@ -54,7 +58,7 @@ class ShardWriter(contextlib.ExitStack):
         self._ids, self._ends = self._array(dtype), self._array(np.int64)
         self._mask: GrowingArray | None = None
         self._columns: dict[str, GrowingArray | _TextColumn] = {}
-        self._origins = self._draft()
+        self._origins = self._temporary_file()
         self._origin_count = 0
         self._next_origin: tuple[str, str | None, int] | None = None
         self.last_end = 0
@@ -85,28 +89,30 @@ class ShardWriter(contextlib.ExitStack):
             self._add_origins(run)
 
     def publish(self, part: int, index: int, text_sha256: str | None = None) -> ShardEntry:
-        """Puts the files in the folder, and closes the writer."""
+        """Moves the files into the folder, closes the writer, and returns the entry for the manifest."""
         with self:
-            drafts = {"tokens.npy": npy.write_header(self._ids)}
+            temporaries = {"tokens.npy": npy.write_header(self._ids)}
             if self._ends.length:
-                drafts["ends.npy"] = npy.write_header(self._ends)
+                temporaries["ends.npy"] = npy.write_header(self._ends)
             if self._origin_count:
-                drafts["origins.jsonl"] = self._origins
+                temporaries["origins.jsonl"] = self._origins
             if self._mask is not None:
-                drafts["mask.npy"] = npy.write_header(self._mask)
+                temporaries["mask.npy"] = npy.write_header(self._mask)
             columns = {}
             for number, (name, column) in enumerate(self._columns.items()):
                 if column.length != self._ends.length:
-                    raise DataError(f"Not every document has a value for the column {name!r}. Give each one.")
+                    raise DataError(
+                        f"Not every document has a value for the column {name!r}. Give each document one."
+                    )
                 text = isinstance(column, _TextColumn)
                 columns[name] = f"column-{number}.{'jsonl' if text else 'npy'}"
-                drafts[columns[name]] = (
+                temporaries[columns[name]] = (
                     column.file if isinstance(column, _TextColumn) else npy.write_header(column)
                 )
-            sums = {suffix: checksum(draft) for suffix, draft in drafts.items()}
-            names = {suffix: _file_name(part, index, sums.values(), suffix) for suffix in drafts}
-            for suffix, draft in drafts.items():
-                (self._folder / names[suffix]).publish(draft)
+            sums = {suffix: checksum(temporary) for suffix, temporary in temporaries.items()}
+            names = {suffix: _file_name(part, index, sums.values(), suffix) for suffix in temporaries}
+            for suffix, temporary in temporaries.items():
+                (self._folder / names[suffix]).publish(temporary)
         return ShardEntry(
             tokens=self.tokens,
             documents=self._ends.length,
@@ -115,20 +121,22 @@ class ShardWriter(contextlib.ExitStack):
             origins_file=names.get("origins.jsonl"),
             mask_file=names.get("mask.npy"),
             column_files={name: names[suffix] for name, suffix in columns.items()},
-            sha256={names[suffix]: sums[suffix] for suffix in drafts},
+            sha256={names[suffix]: sums[suffix] for suffix in temporaries},
             text_sha256=text_sha256,
         )
 
-    def _draft(self) -> IO[bytes]:
+    def _temporary_file(self) -> IO[bytes]:
         return self.enter_context(self._folder.temporary_file())
 
     def _array(self, dtype: DTypeLike) -> GrowingArray:
-        return GrowingArray(self._draft(), dtype, npy.HEADER)
+        return GrowingArray(self._temporary_file(), dtype, npy.HEADER)
 
     def _add_column(self, name: str, values: np.ndarray) -> None:
         numbers = values.dtype.kind in "biuf"
         if name not in self._columns:
-            self._columns[name] = self._array(values.dtype) if numbers else _TextColumn(self._draft())
+            self._columns[name] = (
+                self._array(values.dtype) if numbers else _TextColumn(self._temporary_file())
+            )
         column = self._columns[name]
         if numbers != isinstance(column, GrowingArray):
             raise DataError(f"The column {name!r} holds both numbers and text. Make it all one or the other.")
@@ -154,7 +162,7 @@ class ShardWriter(contextlib.ExitStack):
 
 
 class _TextColumn:
-    """A column of text, as one JSON string a line."""
+    """A column of text, written as one JSON string on each line."""
 
     def __init__(self, file: IO[bytes]) -> None:
         self.file, self.length = file, 0
@@ -165,7 +173,7 @@ class _TextColumn:
 
 
 def _file_name(part: int, index: int, checksums: Iterable[str], suffix: str) -> str:
-    """A name always means the same bytes, since it holds a hash of them."""
+    """Names a shard's file. The name includes a hash of the content, so it always means the same bytes."""
     return (
         f"shard-{part:05}-{index:05}-{hashlib.sha256(''.join(checksums).encode()).hexdigest()[:16]}.{suffix}"
     )
@@ -178,7 +186,7 @@ def write_folder(
     overwrite: bool = False,
     tokenizer: TokenizerInfo | None = None,
 ) -> Manifest:
-    """Makes `folder` the corpus of these chunks, whose ids must lie from 0 to 2^31 - 1."""
+    """Writes these chunks to `folder` as a corpus. Their ids must be from 0 to 2**31 - 1."""
     with locked_for_writing(folder, overwrite, resuming=False) as lock:
         written = list(_write_shards(folder, chunks))
         dtype = written[-1][1]
@@ -205,7 +213,7 @@ def _write_shards(folder: Location, chunks: Iterable[Chunk]) -> Iterator[tuple[S
 
 
 def _ids_that_fit(writer: ShardWriter, chunk: Chunk) -> int:
-    """How many of the chunk's ids belong in this shard."""
+    """Returns how many of the chunk's ids belong in the current shard."""
     wanted = SHARD_TOKENS - writer.tokens
     if chunk.ends is None or writer.last_end >= SHARD_TOKENS:
         return max(0, wanted)
@@ -214,46 +222,46 @@ def _ids_that_fit(writer: ShardWriter, chunk: Chunk) -> int:
 
 
 def _widen_shard(folder: Location, entry: ShardEntry, index: int) -> ShardEntry:
-    """Gives 32 bits to the ids of a shard that was finished before any id needed them."""
-    with (folder / entry.tokens_file).open() as narrow, folder.temporary_file() as draft:
-        ids = GrowingArray(draft, np.uint32, npy.HEADER)
+    """Rewrites with 32-bit ids a shard that was finished before any id needed them."""
+    with (folder / entry.tokens_file).open() as narrow, folder.temporary_file() as temporary:
+        ids = GrowingArray(temporary, np.uint32, npy.HEADER)
         narrow.seek(npy.HEADER)
         while data := narrow.read(_BLOCK):
             ids.append(np.frombuffer(data, "<u2"))
         digest = checksum(npy.write_header(ids))
         name = _file_name(0, index, [digest], "tokens.npy")
-        (folder / name).publish(draft)
+        (folder / name).publish(temporary)
     others = {file: entry.sha256[file] for file in entry.files[1:]}
     return dataclasses.replace(entry, tokens_file=name, sha256={name: digest, **others})
 
 
 OVERWRITE = "--overwrite (overwrite=True in Python)"
-# Files of this name are deleted, so it must be one that no user's file has.
+# Files with this name are deleted, so it must never match a user's file.
 CHECKPOINT_FILE = UNFINISHED_NAME + r"\.receipt-[0-9]{5,}(-[0-9]{5,})?\.json"
-"""The notes from which `tokenize` goes on after a failure."""
+"""Matches the files from which `tokenize` resumes after a failure."""
 
-_TEMPORARY_FILE = re.compile("|".join([SHARD_FILE, CHECKPOINT_FILE, PARTIAL]))
+_TEMPORARY_FILE = re.compile("|".join([SHARD_FILE, CHECKPOINT_FILE, PARTIAL_NAME_PATTERN]))
 
 
 def is_corpus_file(name: str) -> bool:
-    """Whether writing a corpus makes files of this name."""
+    """Returns whether writing a corpus can create a file with this name."""
     return name in (MANIFEST_NAME, UNFINISHED_NAME) or bool(
-        _TEMPORARY_FILE.fullmatch(name) or re.fullmatch(LEASE, name)
+        _TEMPORARY_FILE.fullmatch(name) or re.fullmatch(LEASE_NAME_PATTERN, name)
     )
 
 
 def _has_checkpoints(names: Iterable[str]) -> bool:
-    """Whether a folder with these files holds work from which `tokenize` can go on."""
+    """Returns whether a folder with these files holds work from which `tokenize` can resume."""
     return any(re.fullmatch(CHECKPOINT_FILE, name) for name in names)
 
 
 def existing_corpus(folder: Location, overwrite: bool) -> Manifest | None:
-    """The finished corpus that is in the way, if any. Raises if the folder is not ours to write to."""
+    """Returns the finished corpus in `folder`, unless it may be overwritten. Raises if other files are there."""
     names = folder.names()
     marker, manifest = (
         (folder / name).read() if name in names else None for name in (UNFINISHED_NAME, MANIFEST_NAME)
     )
-    if marker and not marker.startswith(NOTICE[:9]):
+    if marker and not marker.startswith(UNFINISHED_NOTICE[:9]):
         raise _name_taken_error(folder, UNFINISHED_NAME)
     if manifest is not None:
         if KIND.encode() not in manifest and not any(re.fullmatch(SHARD_FILE, name) for name in names):
@@ -267,7 +275,7 @@ def existing_corpus(folder: Location, overwrite: bool) -> Manifest | None:
     )
     if others and not marker and not overwrite:
         raise FileExistsError(
-            f"{folder} is not empty, and is no corpus of ours: it holds {others[0]}"
+            f"{folder} is not empty, and is not a jaxloader corpus: it holds {others[0]}"
             f"{f' and {len(others) - 1:,} more' if others[1:] else ''}. Choose another folder, or pass "
             f"{OVERWRITE} to write the corpus beside those files."
         )
@@ -289,9 +297,9 @@ def _check_no_corpus(folder: Location, overwrite: bool) -> None:
 
 @contextlib.contextmanager
 def locked_for_writing(folder: Location, overwrite: bool, *, resuming: bool = True) -> Iterator[Lock]:
-    """Holds `folder` while a corpus is written to it. The caller ends with `finish`.
+    """Locks `folder` while a corpus is written to it. The caller must end with `write_manifest`.
 
-    A caller that is not `resuming` makes no use of receipts, and may not discard them unasked.
+    A caller that is not `resuming` does not use checkpoints, and needs `overwrite` to discard them.
     """
     _check_no_corpus(folder, overwrite)
     with locked(folder) as lock:
@@ -309,25 +317,23 @@ def locked_for_writing(folder: Location, overwrite: bool, *, resuming: bool = Tr
                 lock.check()
                 temporary = set(filter(_TEMPORARY_FILE.fullmatch, folder.names()))
                 if _has_checkpoints(temporary):
-                    error.add_note(
-                        f"Finished shards are kept in {folder}: the same command goes on from them."
-                    )
-                elif (folder / MANIFEST_NAME).read() == manifest:  # Else this run has finished after all.
+                    error.add_note(f"Finished shards are kept in {folder}: run the same command to resume.")
+                elif (folder / MANIFEST_NAME).read() == manifest:  # Otherwise this run did finish.
                     folder.delete(temporary - before)
-                    # What an earlier run left keeps its mark.
+                    # Files that an earlier run left keep their marker.
                     folder.delete([] if manifest is None and temporary & before else [UNFINISHED_NAME])
             raise
 
 
 def write_manifest(lock: Lock, manifest: Manifest) -> None:
-    """Makes the folder that corpus."""
+    """Finishes the corpus: writes its manifest, and deletes the files that it does not list."""
     lock.check()
     (lock.folder / MANIFEST_NAME).write(manifest.to_bytes())
     _delete_unlisted(lock.folder, manifest)
 
 
 def remove_leftovers(folder: Location) -> None:
-    """Removes what a run that was killed has left beside a finished corpus."""
+    """Removes what a killed run has left beside a finished corpus."""
     if UNFINISHED_NAME in folder.names():
         with locked(folder):
             if manifest := existing_corpus(folder, overwrite=False):

@@ -14,8 +14,8 @@ import numpy as np
 
 from jaxloader.aliases import Dataset
 from jaxloader.arguments import flag, integer
-from jaxloader.datasets.base import RowDataset, Source, form_of, source_of
-from jaxloader.datasets.contract import check_dataset
+from jaxloader.datasets.base import RowDataset, Source, schema_of, source_of
+from jaxloader.datasets.checks import check_dataset
 from jaxloader.datasets.rows import sides, width
 from jaxloader.datasets.tokenizer_mismatch import tokenizer_mismatch
 from jaxloader.sampling.interleave import Shares
@@ -174,7 +174,7 @@ def _check_sources(sources: object) -> None:
 
 def check_sources_agree(sources: Mapping[str, Source]) -> None:
     """Raises unless the rows of these sources can share a batch. Warns if their tokenizers differ."""
-    schemas = {name: form_of(source) for name, source in sources.items()}
+    schemas = {name: schema_of(source) for name, source in sources.items()}
     lengths = {name: width(schema) for name, schema in schemas.items()}
     if len(set(lengths.values())) > 1:
         raise ValueError(

@@ -1,4 +1,4 @@
-"""Splitting data into a training part and a held-out part."""
+"""`split`: divides data into a training part and a held-out part."""
 
 import hashlib
 import json
@@ -11,28 +11,34 @@ import numpy as np
 from jaxloader.arguments import seed_value
 from jaxloader.corpus.corpus import Corpus, as_corpus, store_of, store_with_documents
 from jaxloader.corpus.store import Store
-from jaxloader.datasets.instruction import InstructionDataset, UnpackedDataset
+from jaxloader.datasets.example_base import ExampleDatasetBase, UnpackedDataset
 from jaxloader.datasets.mixture import StreamedDataset
 from jaxloader.datasets.tokens import TokenDataset
-from jaxloader.records import located, with_places
+from jaxloader.records import iter_records, with_locations
 from jaxloader.records.keeping import needed_value
 from jaxloader.sampling.keys import Use, hash_words
 from jaxloader.sampling.samplers import shuffled_indices
 from jaxloader.terminal import counted
 
-_REACH = 10
-"""A cut moves to a document end by at most this fraction (one tenth) of the smaller part."""
+_MAX_MOVE_DIVISOR = 10
+"""A cut moves to a document end by at most a tenth of the smaller part."""
 
 
 def split(data: Any, fraction: float, *, seed: int | None = None, by: str | None = None) -> tuple[Any, Any]:
-    """The first `round(fraction * len(data))` items and the rest.
+    """Divides data into two parts, such as a training set and a validation set.
 
-    A list of records gives two lists, and an example dataset two datasets; `seed` shuffles those first. A
-    corpus or a token array gives two lazy corpora, cut at the nearest document end if that is close by. With
-    `seed`, a corpus gives `fraction` of its documents, chosen at random, and each part keeps their order.
+    Args:
+        data: A corpus, a token array, a list of records, or a dataset of examples such as a `ChatDataset`.
+        fraction: The share of the first part, between 0 and 1. Without `seed` or `by`, that part is the first
+            `round(fraction * len(data))` items, and a corpus is cut at a document's end if one is close.
+        seed: If given, the items are chosen at random. The items of a corpus are then its documents, and each
+            part keeps their order.
+        by: The name of a column, or of a field of the records. Each item then goes to the side that a hash of its
+            value and `seed` picks. So equal values stay together, and adding items moves none.
 
-    `by` names a column, or a field of the records. Each item then goes to the side that a hash of its value
-    and `seed` picks, so equal values stay together, and adding items moves none.
+    Returns:
+        Two lists for a list, two datasets for a dataset, and two corpora for a corpus or a token array. No ids are
+        copied.
 
     >>> split(["a", "b", "c", "d"], 0.75)
     (['a', 'b', 'c'], ['d'])
@@ -49,9 +55,9 @@ def split(data: Any, fraction: float, *, seed: int | None = None, by: str | None
         )
     is_tokens = isinstance(data, Corpus) or (hasattr(data, "__array__") and getattr(data, "ndim", 0) == 1)
     is_records = isinstance(data, Sequence) and not isinstance(data, str | bytes | Mapping)
-    if not (is_tokens or is_records or isinstance(data, InstructionDataset)):
+    if not (is_tokens or is_records or isinstance(data, ExampleDatasetBase)):
         raise TypeError(
-            f"split takes a corpus, a token array, a list or an example dataset, not {type(data).__name__}. "
+            f"split takes a corpus, a token array, a list or a dataset of examples, not {type(data).__name__}. "
             "Open a file with load_tokens or load_records first, and split a mixture's sources one by one."
         )
     data, fraction = as_corpus(data) if is_tokens else data, _fraction(fraction)
@@ -68,7 +74,7 @@ def split(data: Any, fraction: float, *, seed: int | None = None, by: str | None
         store = store_of(data)
         cut = _to_document_end(store, _cut(len(data), fraction))
         return Corpus(store.view(0, cut)), Corpus(store.view(cut, len(data)))
-    use = "Tokens are cut in one place, which takes no seed. A split at random"
+    use = "Without seed=, tokens are cut in one place. With it, split picks whole documents, so it"
     n = store_with_documents(data, use).document_count if is_tokens else len(data)
     cut = _cut(n, fraction)
     parts = np.split(np.arange(n) if seed is None else shuffled_indices(n, n, seed, 0), [cut])
@@ -77,10 +83,10 @@ def split(data: Any, fraction: float, *, seed: int | None = None, by: str | None
 
 
 def _subset(data: Any, indices: np.ndarray) -> Any:
-    if isinstance(data, Corpus | InstructionDataset):
+    if isinstance(data, Corpus | ExampleDatasetBase):
         return data.select(indices)
     items = [data[index] for index in indices.tolist()]
-    return with_places(items, data)  # So errors still name file and line.
+    return with_locations(items, data)  # So that errors still name the file and line.
 
 
 def _fraction(fraction: object) -> float:
@@ -105,21 +111,21 @@ def _to_document_end(store: Store, cut: int) -> int:
         return cut
     after = int(store.documents_at(np.array([cut]))[0])
     nearest = min(store.read_ends(max(0, after - 1), after + 1).tolist(), key=lambda end: abs(end - cut))
-    return nearest if abs(nearest - cut) * _REACH <= min(cut, store.length - cut) else cut
+    return nearest if abs(nearest - cut) * _MAX_MOVE_DIVISOR <= min(cut, store.length - cut) else cut
 
 
 def _in_first_part(values: np.ndarray, fraction: float, seed: int) -> np.ndarray:
-    """A released format, as is the number that stands for each value: docs/reference/order.md specifies them."""
+    """Returns which items go to the first part. docs/reference/order.md specifies this, and it can never change."""
     high, low = (values >> np.uint64(32)).astype(np.uint32), values.astype(np.uint32)
     return hash_words(Use.SPLIT, seed, high, low) < np.float64(fraction * 2**32)
 
 
 def _numbers(data: object, by: object) -> np.ndarray:
-    """The `uint64` that stands for each item's value."""
+    """Returns the `uint64` that represents each item's value."""
     if not isinstance(by, str):
         raise TypeError(f"by must be the name of a column or a field, not {by!r:.60}")
     if isinstance(data, Sequence):
-        values = (needed_value(record, place, by, "by=") for record, place in located(data))
+        values = (needed_value(record, place, by, "by=") for record, place in iter_records(data))
         return np.fromiter(map(_number, values), np.uint64)
     if not isinstance(data, Corpus | UnpackedDataset):
         raise TypeError("A packed row holds many values of a column. Split first, and then pack each part.")

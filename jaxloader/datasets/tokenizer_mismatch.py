@@ -1,4 +1,4 @@
-"""Whether datasets that are used together mean the same by an id."""
+"""Detects datasets that are used together but were made with different tokenizers."""
 
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -8,17 +8,19 @@ from jaxloader.datasets.tokens import WindowSource
 
 
 class TokenizerMismatch(NamedTuple):
+    """A difference between tokenizers. It is not `certain` if only their files differ."""
+
     certain: bool
     message: str
 
 
 def tokenizer_mismatch(sources: Sequence[Source]) -> TokenizerMismatch | None:
-    """How the tokenizers of the sources differ, as far as they know them."""
+    """Returns how the tokenizers of these sources differ, or None if no difference is known."""
     examples = [source.examples for source in sources if hasattr(source, "examples")]
     stores = [each.sides[0] for each in examples] + [s.store for s in sources if isinstance(s, WindowSource)]
     encoders = [encoder for each in examples for encoder in each.encoders]
     stored = [shard.tokenizer for store in stores for shard in store.shards if shard.tokenizer]
-    sizes = {facts.vocab_size for facts in stored} | {encoder.engine.size for encoder in encoders}
+    sizes = {info.vocab_size for info in stored} | {encoder.engine.size for encoder in encoders}
     names = ", ".join(dict.fromkeys(repr(each.name) for each in [*encoders, *stored]))
     if len({encoder.fingerprint for encoder in encoders}) > 1 or len(sizes) > 1:
         return TokenizerMismatch(
@@ -26,8 +28,8 @@ def tokenizer_mismatch(sources: Sequence[Source]) -> TokenizerMismatch | None:
             f"These datasets come from different tokenizers ({names}), so their ids mean different things. "
             "Build them with the same one.",
         )
-    # A corpus knows its tokenizer by a hash of the file, which two savings of one tokenizer do not share.
-    digests = {facts.digest for facts in stored}
+    # A corpus records a hash of the tokenizer file, and saving one tokenizer twice can give different files.
+    digests = {info.digest for info in stored}
     if len(digests) > 1 or (digests and encoders and digests.isdisjoint(e.digest for e in encoders)):
         return TokenizerMismatch(
             False,

@@ -1,4 +1,4 @@
-"""Windows over a token corpus."""
+"""`TokenDataset`: windows of a fixed length over a corpus, for next-token prediction."""
 
 from __future__ import annotations
 
@@ -23,20 +23,23 @@ from jaxloader.terminal import counted, warn
 
 
 class TokenDataset(RowDataset):
-    """Next-token windows: row `i` has inputs `tokens[s : s + context_len]` at `s = i * stride`, and labels
-    one token further on. With stride 1 an epoch shows each token `context_len` times; with
-    `stride=context_len`, once.
+    """A dataset of fixed-length windows over token ids, for pre-training.
+
+    Row `i` has the inputs `tokens[s : s + context_len]`, where `s = i * stride`, and each label is the token after
+    its input. With `stride=context_len` an epoch shows each token once. With stride 1 it shows each token
+    `context_len` times.
 
     Args:
-        tokens: a corpus from `load_tokens`, an array or a list.
-        context_len: the length of a row.
-        stride: the distance between the starts of neighbouring rows.
-        isolate_documents: add segment ids and positions, and mask each label from the next document.
-        eos_id: for isolation, the id that ends a document. Without it, `document_ends` are used.
-        vocab_size: refuse any id that is not below this.
-        bos_id: in place of `eos_id`, the id that opens a document.
-        score_once: make every token but the first a label exactly once. Where rows overlap, the overlap is
-            only context, and the last row is padded with 0.
+        tokens: A `Corpus`, an array or a list of ids.
+        context_len: The number of inputs in a row.
+        stride: The distance between the starts of neighbouring rows.
+        isolate_documents: Whether to add segment ids and positions for each document, and to mask each label that
+            belongs to the next document.
+        eos_id: With `isolate_documents`, the id that ends a document. By default the corpus's `document_ends` are used.
+        vocab_size: If given, reading an id that is not below it raises `DataError`.
+        bos_id: The id that starts a document, to use in place of `eos_id`.
+        score_once: Whether to make every token but the first a label exactly once, as evaluation needs. Where rows
+            overlap, the overlap is only context, and the last row is padded with 0.
 
     >>> x, y = TokenDataset([0, 1, 2, 3, 4, 5], context_len=2, stride=2)[1]
     >>> x.tolist(), y.tolist()
@@ -97,7 +100,14 @@ class TokenDataset(RowDataset):
         )
 
     def covering(self, start: int, stop: int) -> range:
-        """The indices of the rows that hold any of `tokens[start:stop]`, to give to `DataLoader.find`.
+        """Finds the rows that hold any of `tokens[start:stop]`, as inputs or as labels.
+
+        Args:
+            start: The first token, counted from the start of this dataset's tokens. It must not be past their end.
+            stop: One past the last token.
+
+        Returns:
+            The indices of those rows, which you can pass to `DataLoader.find`.
 
         >>> TokenDataset(range(100), context_len=10, stride=10).covering(25, 45)
         range(2, 5)
@@ -127,7 +137,7 @@ def _isolation(store: Store, isolate: bool, eos_id: int | None, bos_id: int | No
     name, marker, edge = ("eos_id", eos_id, "closes") if bos_id is None else ("bos_id", bos_id, "opens")
     if marker is None and not store.has_ends:
         raise ValueError(
-            "isolate_documents needs to know where documents end, and these tokens do not say. "
+            "isolate_documents needs to know where documents end, but this corpus does not record that. "
             "Pass eos_id=, the id that closes each document, or bos_id=, the id that opens it."
         )
     if (marker or 0) > np.iinfo(store.dtype).max:
@@ -135,8 +145,8 @@ def _isolation(store: Store, isolate: bool, eos_id: int | None, bos_id: int | No
             f"{name} {marker} cannot occur among {store.dtype} tokens. Pass the id that {edge} a document in the "
             "tokenizer that made them, or the right dtype= to load_tokens."
         )
-    facts = {shard.tokenizer for shard in store.shards if shard.tokenizer}
-    if marker is not None and (others := {getattr(fact, name) for fact in facts} - {marker}):
+    tokenizers = {shard.tokenizer for shard in store.shards if shard.tokenizer}
+    if marker is not None and (others := {getattr(info, name) for info in tokenizers} - {marker}):
         stated = " or ".join(sorted("no id" if other is None else f"the id {other}" for other in others))
         warn(
             f"{name} is {marker}, but the corpus's manifest says that {stated} {edge} each document. "
@@ -146,7 +156,7 @@ def _isolation(store: Store, isolate: bool, eos_id: int | None, bos_id: int | No
 
 
 class Isolation(NamedTuple):
-    """How documents are told apart: by an id that closes or opens each, or else by the corpus's own ends."""
+    """How documents are told apart: by an id that ends or `opens` each, or else by the corpus's own ends."""
 
     marker: int | None
     opens: bool
@@ -165,9 +175,9 @@ class WindowSpec(NamedTuple):
         return self.isolation is not None and self.isolation.marker is None
 
     def rows(self, starts: Array, ids: Array, mask: Array | None, ends: Array | None) -> Rows:
-        """Rows from windows of the ids and of the corpus's mask, and the bits of its document ends.
+        """Makes rows from windows of the ids, windows of the mask, and the bits of the document ends.
 
-        It traces, so that a loader on the devices follows the same rules.
+        It can be traced, so that `DataLoader.on_device` follows the same rules.
         """
         rows, learned = {"ids": ids}, []
         if self.isolation:
@@ -222,7 +232,7 @@ class WindowSource:
         return rows | {"length": sizes.astype(np.int32), "pad": np.zeros(len(starts), np.int32)}
 
     def _read(self, starts: np.ndarray, count: int, columns: Sequence[str]) -> Rows:
-        """Windows of `count` inputs."""
+        """Reads windows of `count` inputs."""
         store, ends = self.store, None
         ids = self.checked(store.windows(starts, count + 1), starts)
         if columns or self.cutting.uses_ends:
@@ -255,7 +265,7 @@ class WindowSource:
         return RowTokens(real, learned * share)
 
     def checked(self, ids: np.ndarray, starts: np.ndarray) -> np.ndarray:
-        """The runs of `ids` that begin at `starts`, in at most 32 bits, once every id is known to be valid."""
+        """Checks that every id of these windows is valid, and returns them in at most 32 bits."""
         if (at := first_outside(ids, self.vocab_size or 2**31)) is not None:
             row, column = divmod(at, ids.shape[1])
             raise DataError(self._bad_id(int(ids[row, column]), int(starts[row] + column)))
@@ -296,7 +306,7 @@ class WindowSource:
 
 
 class JoinedWindows(NamedTuple):
-    """The rows of several token datasets as rows of one, so that a mixture of them is read in one gather."""
+    """Several token datasets seen as one, so that a mixture of them is read in one gather."""
 
     windows: WindowSource
     firsts: np.ndarray
@@ -304,7 +314,7 @@ class JoinedWindows(NamedTuple):
 
     @classmethod
     def of(cls, sources: Sequence[Source]) -> JoinedWindows | None:
-        """None unless all are token datasets that treat a window alike."""
+        """Joins the sources. Returns None unless all are token datasets that make a window into a row alike."""
         parts = [source for source in sources if isinstance(source, WindowSource)]
         stores = [part.store for part in parts if not isinstance(part.store, Selection)]
         kinds = {(part.cutting._replace(stride=1), part.vocab_size) for part in parts}
@@ -318,5 +328,5 @@ class JoinedWindows(NamedTuple):
         return cls(WindowSource(Store(files), cutting, vocab_size), np.add(firsts, starts), np.array(strides))
 
     def rows(self, sources: np.ndarray, indices: np.ndarray) -> Rows:
-        """Row `indices[i]` of dataset number `sources[i]`, for each `i`."""
+        """Reads row `indices[i]` of dataset number `sources[i]`, for each `i`."""
         return self.windows.rows(self.firsts[sources] + indices * self.strides[sources])

@@ -1,1 +1,1 @@
-"""Which index stands where in a stream: integer arithmetic, and nothing else."""
+"""The order of a run: which row comes at each position. It is integer arithmetic only, and reads no data."""

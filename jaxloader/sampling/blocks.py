@@ -1,4 +1,4 @@
-"""The block shuffle's arithmetic: which block, and which row of it, stands at each offset of an epoch."""
+"""The block shuffle: which block, and which row of that block, comes at each offset of an epoch."""
 
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -11,7 +11,7 @@ from jaxloader.sampling.permutation import permute
 
 
 class Runs(NamedTuple):
-    """The block of each of some rows: its slot, and the `size` indices from `first`, which wrap at `n`."""
+    """The block of each of some rows: its slot, and its `size` indices from `first`, which wrap around at `n`."""
 
     slot: np.ndarray
     first: np.ndarray
@@ -20,7 +20,7 @@ class Runs(NamedTuple):
 
 @dataclass(frozen=True)
 class BlockOrder:
-    """Shuffled blocks of `block` neighbouring rows, of which `open_blocks` take turns.
+    """Shuffles blocks of `block` neighbouring rows, and interleaves `open_blocks` of them at a time.
 
     A block's *slot* is its place in the epoch's order of blocks. The rows left over after the whole blocks
     make one short block, in the last slot. docs/reference/order.md specifies all of it.
@@ -60,14 +60,14 @@ class BlockOrder:
         return (slots - lane) * self.block + turns * lanes + short_turns + lane
 
     def runs(self, ranks: np.ndarray, n: int, seed: int) -> Runs:
-        """The blocks that the rows at these positions of the stream lie in."""
+        """Returns the blocks that hold the rows of these ranks."""
         epochs, offsets = np.divmod(ranks, n)
         slots, _ = self._slots(offsets, n)
         counts = np.where(slots == n // self.block, n % self.block, self.block)
         return Runs(slots, self._first(slots, n, seed, halves(epochs)), counts)
 
     def _slots(self, offsets: Array, n: int) -> tuple[Array, Array]:
-        """The slot of the block at each offset, and how many rows that block has given before."""
+        """Returns the slot of the block at each offset, and how many rows that block has given before."""
         xp, (whole, rest) = offsets.__array_namespace__(), divmod(n, self.block)
         lanes = whole % self.open_blocks  # The whole blocks of the last group.
         rounds, lane = divmod(offsets, self.open_blocks)
@@ -84,7 +84,7 @@ class BlockOrder:
         )
 
     def _first(self, slots: Array, n: int, seed: Words | int, epoch: tuple[Words, Words]) -> Array:
-        """The first index of the block in each slot."""
+        """Returns the first index of the block in each slot."""
         xp, whole, numbers = slots.__array_namespace__(), n // self.block, slots
         if whole:
             shuffled = permute(xp.minimum(slots, whole - 1), whole, make_key(Use.BLOCKS, seed, *epoch))
@@ -98,11 +98,11 @@ class BlockOrder:
 
 
 def _shift(zeros: Array, n: int, seed: Words | int, epoch: tuple[Words, Words]) -> Array:
-    """The index at which an epoch's first block begins."""
+    """Returns the index at which an epoch's first block starts."""
     return permute(zeros, n, make_key(Use.BORDERS, seed, *epoch))
 
 
 def _wrapped(a: Array, b: Array, n: int) -> Array:
-    """`(a + b) % n` for values below `n`, with no sum that could overflow."""
+    """Computes `(a + b) % n` for values below `n`, without any sum that could overflow."""
     total = a - (n - b)
     return total.__array_namespace__().where(total < 0, total + n, total)

@@ -14,7 +14,7 @@ MAIN_SOURCE = "main"
 
 
 class Use(IntEnum):
-    """A tag for each use of the seed, so that a new use disturbs no other."""
+    """A tag for each use of the seed, so that adding a use changes no other."""
 
     SHUFFLE = 1
     RANDOM = 2
@@ -40,7 +40,7 @@ def scramble(x: Words) -> Words:
 
 
 def hash_words(*words: Words | int) -> Words:
-    """One word from many, which broadcast against each other."""
+    """Hashes several words, which broadcast against each other, into one."""
     state: Words = np.zeros(1, np.uint32)
     for word in words:
         state = scramble((state + np.uint32(GOLDEN)) ^ (np.uint32(word) if isinstance(word, int) else word))
@@ -48,28 +48,28 @@ def hash_words(*words: Words | int) -> Words:
 
 
 def halves(values: Array) -> tuple[Words, Words]:
-    """The high and the low word of integers that are not negative."""
-    # In two shifts, since one by all the bits of an int32 is undefined.
+    """Splits integers that are not negative into their high and low 32-bit words."""
+    # Two shifts, because shifting an int32 by 32 bits is undefined.
     return (values >> 16 >> 16).astype(np.uint32), values.astype(np.uint32)
 
 
 def make_key(use: Use, seed: Words | int, high: Words, low: Words) -> tuple[Words, Words]:
-    """A 64-bit key, from the seed and the two halves of a 64-bit counter."""
+    """Derives a 64-bit key from the seed and the two halves of a 64-bit counter."""
     return hash_words(use, 0, seed, high, low), hash_words(use, 1, seed, high, low)
 
 
 def source_seed(seed: int, name: str) -> int:
-    """The seed of a mixture's source. "main" keeps the loader's, so that a plain run can become a mixture."""
+    """Derives the seed of a source. "main" keeps the loader's seed, so that a plain run can become a mixture."""
     return seed if name == MAIN_SOURCE else int(hash_words(Use.SOURCE, seed, *name.encode())[0])
 
 
 def row_keys(seed: Words | int, rank: tuple[Words, Words]) -> Array:
-    """The `key` column, `[rows, 2]`, from each row's source's seed and the `halves` of its rank."""
+    """Computes the `key` column, `[rows, 2]`, from the seed of each row's source and the `halves` of its rank."""
     words = make_key(Use.ROW_KEY, seed, *rank)
     return words[0].__array_namespace__().stack(words, axis=-1)
 
 
 def row_generator(seed: int, rank: int) -> np.random.Generator:
-    """The generator that a transform gets for the row at `rank` in the stream of a source with this seed."""
+    """Returns the generator that a transform gets for the row of this rank in a source with this seed."""
     words = np.array([Use.TRANSFORM, seed, *divmod(rank, 2**32)], np.uint32)
     return np.random.Generator(np.random.PCG64(words))

@@ -14,7 +14,7 @@ _Cell = tuple[Words, Words]
 
 
 def permute(values: Array, n: int, key: tuple[Words, Words], *, inverse: bool = False) -> Array:
-    """Where the permutation with `key` sends each of `values`, which have one axis and lie in [0, n).
+    """Applies the permutation with `key` to `values`, which have one axis and are in [0, n).
 
     The key's words hold one entry, or one for each value. NumPy values give int64, and JAX values int32.
     """
@@ -40,7 +40,7 @@ def permute(values: Array, n: int, key: tuple[Words, Words], *, inverse: bool = 
                 shift = scramble(column ^ keys[number])
                 shift -= shift // height * height  # NumPy vectorises `//` by a constant, but not `%`.
                 row = row + (height - shift if inverse else shift)
-                row = xp.minimum(row, row - height)  # The difference wraps to a huge word unless it is due.
+                row = xp.minimum(row, row - height)  # The difference wraps to a huge word if row < height.
         return row, column
 
     def outside(cell: _Cell) -> Array:
@@ -54,7 +54,7 @@ def permute(values: Array, n: int, key: tuple[Words, Words], *, inverse: bool = 
 
 
 def _walk_on_host(network: Callable, outside: Callable, cell: _Cell, keys: Words) -> _Cell:
-    """Applies the network until every cell is inside, each time to just those that are not."""
+    """Applies the network repeatedly to the cells that are outside the range, until none is."""
     row, column = cell = network(cell, keys)
     left = np.flatnonzero(outside(cell))
     while left.size:
@@ -65,7 +65,7 @@ def _walk_on_host(network: Callable, outside: Callable, cell: _Cell, keys: Words
 
 
 def _walk_traced(network: Callable, outside: Callable, cell: _Cell, keys: Words) -> _Cell:
-    """The same with fixed shapes. The network stands once in the program, to keep compilation short."""
+    """Does the same with fixed shapes. The network appears once in the program, to keep compilation short."""
     import jax
     import jax.numpy as jnp
 

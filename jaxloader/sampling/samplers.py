@@ -1,4 +1,4 @@
-"""The samplers. Each describes one endless stream of indices, of which a step is a slice."""
+"""The samplers. Each defines an endless sequence of indices, and a step is a slice of it."""
 
 import functools
 import sys
@@ -21,10 +21,10 @@ Sampler = Callable[[int, int, Array, Array], Array]
 
 
 class Order(Protocol):
-    """How one of our samplers arranges an epoch. Its `str` names it in saved states, so it never changes."""
+    """How a built-in sampler arranges an epoch. Its `str` is stored in iterator state, so it must never change."""
 
     def index(self, offsets: Array, n: int, seed: Words | int, epoch: tuple[Words, Words]) -> Array:
-        """The index at each offset, in NumPy or in JAX. The epoch's `halves` hold one entry, or one for each."""
+        """Returns the index at each offset, in NumPy or JAX. The epoch's `halves` hold one entry, or one for each."""
 
     def offset(self, indices: np.ndarray, n: int, seed: int, epoch: tuple[Words, Words]) -> np.ndarray:
         """Returns the offset within the epoch at which each index is drawn: the inverse of `index`."""
@@ -32,7 +32,7 @@ class Order(Protocol):
 
 @dataclass(frozen=True)
 class _Permuted:
-    """Each epoch goes through the permutation keyed for `use`, or through none."""
+    """An order that applies the permutation keyed for `use` to each epoch, or none if `use` is None."""
 
     name: str
     use: Use | None
@@ -63,10 +63,17 @@ class _Divided(NamedTuple):
 
 
 def sequential_indices(n: int, batch_size: int, seed: Array, step: Array) -> Array:
-    """0, 1, 2, ... wrapping at `n`. The seed plays no part.
+    """The sampler that draws rows in order: 0, 1, 2, ..., starting again at `n`.
 
-    Like the other samplers, it gives an array of shape `step.shape + (batch_size,)`: NumPy `int64`, or JAX
-    `int32` if `step` or `seed` is a JAX value, in which case it traces and needs `n < 2**31`.
+    Args:
+        n: The number of rows in the dataset.
+        batch_size: The number of indices for each step.
+        seed: Not used. All samplers take the same arguments.
+        step: A step, or an array of steps.
+
+    Returns:
+        Indices of shape `step.shape + (batch_size,)`. They are NumPy `int64`, or JAX `int32` if `step` or `seed` is
+        a JAX value. The function can then be traced, and needs `n < 2**31`.
 
     >>> sequential_indices(5, 3, seed=0, step=1).tolist()
     [3, 4, 0]
@@ -75,7 +82,17 @@ def sequential_indices(n: int, batch_size: int, seed: Array, step: Array) -> Arr
 
 
 def shuffled_indices(n: int, batch_size: int, seed: Array, step: Array) -> Array:
-    """Every index below `n` once an epoch, in a new order each epoch.
+    """The sampler behind `shuffle=True`. It draws every row once in each epoch, in a new order each time.
+
+    Args:
+        n: The number of rows in the dataset.
+        batch_size: The number of indices for each step.
+        seed: An integer from 0 to 2**32 - 1, which decides the order.
+        step: A step, or an array of steps.
+
+    Returns:
+        Indices of shape `step.shape + (batch_size,)`. They are NumPy `int64`, or JAX `int32` if `step` or `seed` is
+        a JAX value. The function can then be traced, and needs `n < 2**31`.
 
     >>> sorted(shuffled_indices(5, 5, seed=0, step=7).tolist())
     [0, 1, 2, 3, 4]
@@ -84,7 +101,17 @@ def shuffled_indices(n: int, batch_size: int, seed: Array, step: Array) -> Array
 
 
 def random_indices(n: int, batch_size: int, seed: Array, step: Array) -> Array:
-    """Indices below `n`, uniform and with replacement.
+    """The sampler that draws rows uniformly at random, with replacement.
+
+    Args:
+        n: The number of rows in the dataset.
+        batch_size: The number of indices for each step.
+        seed: An integer from 0 to 2**32 - 1, which decides the order.
+        step: A step, or an array of steps.
+
+    Returns:
+        Indices of shape `step.shape + (batch_size,)`. They are NumPy `int64`, or JAX `int32` if `step` or `seed` is
+        a JAX value. The function can then be traced, and needs `n < 2**31`.
 
     >>> random_indices(1000, 4, seed=0, step=np.arange(3)).shape
     (3, 4)
@@ -93,10 +120,17 @@ def random_indices(n: int, batch_size: int, seed: Array, step: Array) -> Array:
 
 
 def block_shuffle(block: int = 64, open_blocks: int = 1024) -> Sampler:
-    """A sampler for buckets and slow disks, under which an iterator reads `block` neighbouring rows at once.
+    """Makes a sampler for buckets and slow disks, with which an iterator reads neighbouring rows together.
 
-    Blocks are shuffled, and `open_blocks` of them at a time take turns to give a row, each in a shuffled
-    order. Every index comes once an epoch, and the borders of the blocks move each epoch.
+    The rows are cut into blocks, and the blocks are shuffled. Several blocks at a time then take turns to give a row,
+    each in a shuffled order. Every row is drawn once in each epoch, and the blocks' borders move each epoch.
+
+    Args:
+        block: The number of neighbouring rows in a block.
+        open_blocks: How many blocks take turns. More blocks mix the data better, and take more memory.
+
+    Returns:
+        A sampler to pass to `DataLoader` as `sampler=`. It takes the same arguments as `shuffled_indices`.
 
     >>> sorted(block_shuffle(block=2, open_blocks=2)(7, 7, seed=0, step=3).tolist())
     [0, 1, 2, 3, 4, 5, 6]
@@ -122,20 +156,20 @@ _ORDERS = ((sequential_indices, _SEQUENTIAL), (shuffled_indices, _SHUFFLED), (ra
 
 
 def order_of(sampler: Sampler) -> Order | None:
-    """The order behind one of our samplers, or None for a user's."""
+    """Returns the order behind a built-in sampler, or None for a user's sampler."""
     if isinstance(sampler, _Sampler):
         return sampler._order
     return next((order for ours, order in _ORDERS if ours is sampler), None)
 
 
 def traced_row_keys(batch_size: int, seed: int, step: Array, skip: int) -> Array:
-    """The `key` column of a plain dataset at a JAX `step`, with step 0 beginning `skip` positions in."""
+    """Computes the `key` column of a plain dataset at a JAX `step`. Step 0 starts at position `skip`."""
     high, low, _ = _divide_traced(step.reshape(1, 1), batch_size, skip, 1)
     return row_keys(seed, (high, low))
 
 
 def sample(order: Order, n: int, batch_size: int, seed: Array, step: Array, skip: int = 0) -> Array:
-    """The indices of `step` in that order, with step 0 beginning `skip` positions into the stream."""
+    """Returns the indices of `step` in this order. Step 0 starts at position `skip`."""
     n = integer("n", n, 1, MAX_SIZE)
     batch_size = integer("batch_size", batch_size, 1, INT32_MAX)
     traced_seed, traced_step = _is_jax(seed), _is_jax(step)
@@ -163,17 +197,17 @@ def sample(order: Order, n: int, batch_size: int, seed: Array, step: Array, skip
 
 @functools.cache
 def _compiled(function: Callable[..., Array], *static: int) -> Callable[..., Array]:
-    """Outside `jit`, the loops in these functions would otherwise be compiled again at every call."""
+    """Jits a function once. Outside `jit`, its loops would otherwise be compiled again at every call."""
     return sys.modules["jax"].jit(function, static_argnums=static)
 
 
 def _is_jax(value: object) -> bool:
-    jax = sys.modules.get("jax")  # Whoever holds a JAX value has imported it; nobody else should pay.
+    jax = sys.modules.get("jax")  # A caller with a JAX value has imported JAX, and others need not.
     return jax is not None and isinstance(value, jax.Array)
 
 
 def _checked(name: str, value: Array, maximum: int) -> Array:
-    """`value` as an array of integers in [0, maximum]. The range of a tracer cannot be checked."""
+    """Returns `value` as an array of integers in [0, maximum]. The range of a tracer cannot be checked."""
     if not _is_jax(value):
         value = np.asarray(integer(name, value, 0, maximum) if np.ndim(value) == 0 else value)
     if getattr(value.dtype, "kind", None) not in ("i", "u"):
@@ -194,7 +228,7 @@ def _divide_on_host(steps: np.ndarray, batch_size: int, skip: int, n: int) -> _D
 
 
 def _divide_traced(steps: Array, batch_size: int, skip: int, n: int) -> _Divided:
-    """Divides `skip + step * batch_size + row` by n in 32-bit words, by adding up the step's bits' shares."""
+    """Divides `skip + step * batch_size + row` by n in 32-bit words, by summing a part for each bit of `step`."""
     import jax
     import jax.numpy as jnp
 

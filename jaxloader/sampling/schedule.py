@@ -1,4 +1,4 @@
-"""Values that change at given steps."""
+"""Schedules: values that change at given steps."""
 
 from bisect import bisect_right
 from collections.abc import Callable, Iterator, Mapping
@@ -30,12 +30,19 @@ class Stages(Mapping[int, T], Generic[T]):
         return f"stages({self._values})"
 
     def at(self, step: int) -> T:
-        """The value that holds at `step`."""
+        """Returns the value that applies at `step`."""
         return self._values[self._starts[bisect_right(self._starts, integer("step", step)) - 1]]
 
 
 def stages(values: Mapping[int, T]) -> Stages[T]:
-    """A schedule for a batch size or a mixture's weights: each value holds from its step until the next.
+    """Makes a schedule for a loader's batch size or a mixture's weights.
+
+    Args:
+        values: A dict from a step to the value that applies from that step until the next. It must include step 0.
+
+    Returns:
+        An immutable mapping, to pass as `batch_size=` to `DataLoader` or as `weights=` to `mix`. Its method
+        `at(step)` returns the value at any step.
 
     >>> stages({0: 128, 2_000: 512}).at(1_999)
     128
@@ -49,7 +56,7 @@ def stages(values: Mapping[int, T]) -> Stages[T]:
 
 
 def as_stages(value: Any, check: Callable[[Any], U]) -> Stages[U]:
-    """A schedule, or a constant, as a schedule of checked values. A stage that changes nothing is none."""
+    """Converts a schedule or a constant to a schedule of checked values, dropping stages that change nothing."""
     kept: dict[int, U] = {}
     for start, given in (value if isinstance(value, Stages) else {0: value}).items():
         checked = check(given)
@@ -59,7 +66,7 @@ def as_stages(value: Any, check: Callable[[Any], U]) -> Stages[U]:
 
 
 def skipped_steps(skip: Any) -> dict[int, int]:
-    """A loader's `skip`, checked, in order, and without the entries that skip nothing."""
+    """Checks a loader's `skip`, and returns it sorted, without the entries that skip nothing."""
     if not isinstance(skip, Mapping | None):
         raise TypeError(
             f"skip must be a dict from a step to a number of steps, such as {{12_000: 200}}, not {skip!r:.60}"

@@ -9,6 +9,7 @@ from hypothesis import strategies as st
 import jaxloader as jl
 from jaxloader.corpus.corpus import as_corpus, store_of
 from tests.batches import assert_same, write_documents
+from tests.corpus.writers import write
 from tests.documents import corpora, documents, held
 from tests.storage.web_server import serving
 
@@ -194,3 +195,16 @@ def test_views_of_files_pickle_without_their_ids(tmp_path):
     corpus = write_documents(tmp_path / "a.ds", np.arange(60_000), np.arange(1, 61) * 1000)
     part = jl.split(corpus.select(np.arange(60)[::-1]), 0.9, seed=0)[0]
     assert len(pickle.dumps(jl.pack(jl.ExampleDataset(part, 512, on_overflow="split")))) < 12_000
+
+
+def test_documents_are_the_ids_between_the_ends_whatever_the_blocks(tmp_path, monkeypatch):
+    monkeypatch.setattr("jaxloader.corpus.corpus._CHUNK", 4)
+    docs = [[], [1, 2], [3], [], list(range(10, 21)), [4, 5, 6], [7], []]
+    ends = np.cumsum([len(ids) for ids in docs]).tolist()
+    corpus = jl.load_tokens(
+        write("datatrove", tmp_path / "a", np.array([i for ids in docs for i in ids], "u2"), ends)
+    )
+    assert [ids.tolist() for ids in corpus.documents()] == docs
+    assert [ids.tolist() for ids in corpus.select([5, 4, 5]).documents()] == [docs[5], docs[4], docs[5]]
+    with pytest.raises(ValueError, match="where documents end"):
+        as_corpus([1, 2]).documents()

@@ -1,1 +1,1 @@
-"""The token formats. Each module reads and writes one, and `table.py` lists them."""
+"""The token file formats. Each module reads and writes one, and `registry.py` lists them."""

@@ -24,7 +24,7 @@ from jaxloader.corpus.index import ShardIndex
 from jaxloader.corpus.output import Chunk, GrowingArray, Summary
 from jaxloader.corpus.shards import Shard
 from jaxloader.errors import DataError
-from jaxloader.storage.extent import Extent
+from jaxloader.storage.files import Extent
 from jaxloader.storage.locations import Location
 from jaxloader.terminal import warn
 
@@ -48,11 +48,11 @@ def read(candidate: Candidate) -> Shard | None:
     if width is None and file.size not in (2 * count, 4 * count):
         raise DataError(
             f"{file.name} and its index disagree: {count:,} tokens make {2 * count:,} or {4 * count:,} "
-            f"bytes, but the file has {file.size:,}. Copy both files again"
+            f"bytes, but the file has {file.size:,}. Copy both files again."
         )
     dtype = np.dtype(f"<u{width or (file.size // count if count else 2)}")
     if width is None and count >= 128 and guess_dtype(candidate.head) == UINT32:
-        dtype = UINT32  # If it was cut off at exactly half, the size check is about to say so.
+        dtype = UINT32  # If the file was cut off at exactly half, the size check below reports that.
     tokens, mask = checked_extent(file, 0, count, dtype, source), None
     if loss:
         mask = checked_extent(side_file(loss)[0], 0, count, np.dtype(np.uint8), source)
@@ -60,7 +60,7 @@ def read(candidate: Candidate) -> Shard | None:
 
 
 def _metadata(location: Location) -> tuple[int | None, int | None]:
-    """The bytes per id and the token count, where they are stated. Early releases wrote no width."""
+    """Returns the bytes per id and the token count, or None for each that is missing, as in old files."""
     file, head = side_file(location)
     first, second, *_ = (line.strip() for line in (*head.splitlines(), b"", b""))
     _, bar, width = first.rpartition(b"|")
@@ -97,7 +97,7 @@ def owner(side: Location) -> Location | None:
 
 def write(target: Target, chunks: Iterable[Chunk]) -> Summary:
     name = target.location.name
-    with target.drafts(f"{name}.index", f"{name}.metadata") as (file, index, metadata):
+    with target.temporary_files(f"{name}.index", f"{name}.metadata") as (file, index, metadata):
         ids = write_ids(file, chunks, ends=(ends := GrowingArray(index, np.int64)))
         tokenizer = re.sub(r"[|\s]", "_", target.tokenizer.name) if target.tokenizer else "unknown"
         lines = f"{tokenizer}|{ids.dtype.itemsize}\n{ids.length}\n{ids.length} T"

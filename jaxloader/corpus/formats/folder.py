@@ -1,4 +1,4 @@
-"""Our own corpus: a folder of `.npy` shards and what is known of their documents, listed by a manifest."""
+"""jaxloader's own format: a folder of `.npy` shards with their documents' data, listed by a manifest."""
 
 import bisect
 import functools
@@ -28,41 +28,42 @@ from jaxloader.corpus.output import Chunk, Summary, describe_origin, summarize
 from jaxloader.corpus.shards import Shard
 from jaxloader.corpus.writer import write_folder
 from jaxloader.errors import DataError
-from jaxloader.storage.extent import Extent
-from jaxloader.storage.files import EDGE, File, Request, fill
+from jaxloader.storage.files import HEAD_BYTES, Extent, File, ReadRequest, fill
 from jaxloader.storage.locations import Location
 from jaxloader.storage.locks import UNFINISHED_NAME
 
 _LARGEST_MANIFEST = 256 << 20
-_FEW_SHARDS = 8  # Of a remote corpus with more, a shard is checked when it is first read.
+_FEW_SHARDS = 8  # A remote corpus with more shards checks each one only when it is first read.
 
 
 def read_manifest(folder: Location) -> Manifest | None:
-    """The manifest, if `folder` is a corpus of ours. Raises if it is only part of one."""
+    """Returns the manifest if `folder` is a corpus folder, or else None. Raises if the corpus is unfinished."""
     if not folder.has(MANIFEST_NAME):
         if folder.has(UNFINISHED_NAME):
             raise DataError(
                 f"{folder.path} is an unfinished corpus: it has no {MANIFEST_NAME} yet. Wait for the command "
-                "that writes it, or run that command again to finish it"
+                "that writes it, or run that command again to finish it."
             )
         return None
     file = (folder / MANIFEST_NAME).file()
-    if KIND.encode() not in (head := file.read(0, EDGE)):
+    if KIND.encode() not in (head := file.read(0, HEAD_BYTES)):
         names = folder.names()
         if len(names) > 1 and not any(re.fullmatch(SHARD_FILE, name) for name in names):
             return None  # Other tools use that name too.
     if file.size > _LARGEST_MANIFEST:
-        raise DataError(f"{file.name} has {file.size:,} bytes, which no manifest has. {REPAIR_ADVICE}")
+        raise DataError(
+            f"{file.name} has {file.size:,} bytes, which is too large for a manifest. {REPAIR_ADVICE}."
+        )
     return parse_manifest(head + file.read(len(head), file.size), file.name)
 
 
 def opens_lazily(folder: Location, manifest: Manifest) -> bool:
-    """Whether the shards of this corpus are opened without a request."""
+    """Returns whether the shards of this remote corpus are opened without any request."""
     return len(manifest.shards) > _FEW_SHARDS and folder.streamed and (folder / MANIFEST_NAME).info().ranges
 
 
 def open_shard(folder: Location, manifest: Manifest, number: int, *, lazily: bool) -> Shard:
-    """One shard of the corpus in `folder`, checked against the manifest now or when it is first read."""
+    """Opens one shard. It is checked against the manifest now or, with `lazily`, when it is first read."""
     entry = manifest.shards[number]
     array = functools.partial(_array, folder, lazily=lazily)
     tokens = array(entry.tokens_file, entry.tokens, np.dtype(manifest.dtype))
@@ -82,7 +83,7 @@ def open_shard(folder: Location, manifest: Manifest, number: int, *, lazily: boo
 def _array(
     folder: Location, name: str, length: int, dtype: np.dtype, *, last: int | None = None, lazily: bool
 ) -> Extent:
-    """The array in a `.npy` file. With `last`, it holds document ends, which must rise to that."""
+    """Opens the array in a `.npy` file. With `last`, it holds document ends, which must rise to that value."""
     location = folder / name
     if lazily and re.fullmatch(SHARD_FILE, name):  # Only such a name always means the same bytes.
         dtype = dtype.newbyteorder("<")
@@ -95,7 +96,7 @@ def _array(
 
 def _listed_file(location: Location) -> File:
     if not location.is_file():
-        raise DataError(f"{location.path} is missing, though {MANIFEST_NAME} lists it. {REPAIR_ADVICE}")
+        raise DataError(f"{location.path} is missing, though {MANIFEST_NAME} lists it. {REPAIR_ADVICE}.")
     return location.file()
 
 
@@ -109,13 +110,13 @@ def _checked(file: File, head: bytes, length: int, dtype: np.dtype) -> Extent:
     if (extent.length, extent.dtype.str[1:]) != (length, dtype.str[1:]):
         raise DataError(
             f"{file.name} holds {extent.length:,} {extent.dtype.name} numbers, but {MANIFEST_NAME} lists "
-            f"{length:,} {dtype.name}. {REPAIR_ADVICE}"
+            f"{length:,} {dtype.name}. {REPAIR_ADVICE}."
         )
     return extent
 
 
 class _LazyShardFile(File):
-    """A remote array of which only the manifest has spoken. Its header is fetched along with its first read."""
+    """A remote array that is known only from the manifest. Its header is fetched and checked with its first read."""
 
     remote = True
 
@@ -126,12 +127,12 @@ class _LazyShardFile(File):
         self.checked = False
 
     @staticmethod
-    def fill(requests: Sequence[Request]) -> None:
+    def fill(requests: Sequence[ReadRequest]) -> None:
         arrays = [cast(_LazyShardFile, request.file) for request in requests]
         heads = {array: bytearray(npy.HEADER) for array in arrays if not array.checked}
         reads = [request._replace(file=array.file) for array, request in zip(arrays, requests, strict=True)]
         try:
-            fill([*(Request(array.file, 0, memoryview(head)) for array, head in heads.items()), *reads])
+            fill([*(ReadRequest(array.file, 0, memoryview(head)) for array, head in heads.items()), *reads])
         except DataError as error:
             # The store says that the file has changed. If it was never right, opening it says how.
             for array in heads:
@@ -141,7 +142,7 @@ class _LazyShardFile(File):
         for array, head in heads.items():
             if _checked(array.file, bytes(head), array.length, array.dtype).dtype != array.dtype:
                 raise DataError(
-                    f"{array.name} is big-endian, which the files of a corpus never are. {REPAIR_ADVICE}"
+                    f"{array.name} is big-endian, which the files of a corpus never are. {REPAIR_ADVICE}."
                 )
             array.checked = True
         for array, (_, offset, target) in zip(arrays, requests, strict=True):
@@ -155,27 +156,27 @@ def _column(location: Location, sha256: str, documents: int) -> np.ndarray:
     data = file.read(0, file.size)
     if hashlib.sha256(data).hexdigest() != sha256:
         raise DataError(
-            f"{file.name} is damaged: its checksum is not that in {MANIFEST_NAME}. {REPAIR_ADVICE}"
+            f"{file.name} is damaged: its checksum is not that in {MANIFEST_NAME}. {REPAIR_ADVICE}."
         )
     if is_text_column(location.name):
         try:
             values = np.array(msgspec.json.Decoder(str).decode_lines(data), TEXT)
         except (msgspec.DecodeError, UnicodeError) as error:
             raise DataError(
-                f"{file.name} does not hold a JSON string on each line ({error}). {REPAIR_ADVICE}"
+                f"{file.name} does not hold a JSON string on each line ({error}). {REPAIR_ADVICE}."
             ) from None
     else:
-        _, offset, length, dtype = npy.read_header(file, data[:EDGE], "biuf")
+        _, offset, length, dtype = npy.read_header(file, data[:HEAD_BYTES], "biuf")
         values = np.frombuffer(data, dtype, length, offset)
     if len(values) != documents:
         raise DataError(
-            f"{file.name} has {len(values):,} values for {documents:,} documents. {REPAIR_ADVICE}"
+            f"{file.name} has {len(values):,} values for {documents:,} documents. {REPAIR_ADVICE}."
         )
     return values
 
 
 class _OriginsFile:
-    """Says where a document of one shard came from, such as "web.jsonl:17"."""
+    """Looks up where a document of one shard came from, such as "web.jsonl:17"."""
 
     def __init__(self, location: Location) -> None:
         self.location = location

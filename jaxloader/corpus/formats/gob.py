@@ -1,4 +1,4 @@
-"""One slice of integers from Go's `encoding/gob`. Numbers vary in length, so it is decoded into memory."""
+"""Go's `encoding/gob`, holding one slice of integers. Its numbers vary in length, so it is decoded into memory."""
 
 import re
 import shutil
@@ -11,8 +11,7 @@ from jaxloader.corpus.formats.base import Candidate, Format, Target, damaged_fil
 from jaxloader.corpus.output import Chunk, Summary
 from jaxloader.corpus.shards import Shard
 from jaxloader.errors import DataError
-from jaxloader.storage.extent import Extent
-from jaxloader.storage.files import EDGE, DecodedFile, File
+from jaxloader.storage.files import HEAD_BYTES, DecodedFile, Extent, File
 
 # A length, a negative type id, "a slice", and the start of its name and id.
 _SLICE_TYPE = re.compile(rb"[\x0b-\x7f](\x7f|\xff[\x80-\xff]|\xfe..)\x02\x01[\x01\x02]", re.DOTALL)
@@ -52,7 +51,7 @@ def read(candidate: Candidate) -> Shard | None:
 
 
 def _byte_slice(file: File, head: bytes) -> Shard | None:
-    """Go sends a `[]uint8` as plain bytes, with no definition."""
+    """Reads a `[]uint8`, which Go writes as plain bytes with no type definition."""
     cursor = _Cursor(head)
     try:
         end = cursor.number() + cursor.at
@@ -68,7 +67,7 @@ def _byte_slice(file: File, head: bytes) -> Shard | None:
 
 
 def _definition(head: bytes) -> tuple[int, int, _Cursor] | None:
-    """The slice's type id, its elements' type id, and what follows; None if this defines no slice."""
+    """Returns the slice's type id, its elements' type id and a cursor after them, or None if it is no slice."""
     cursor = _Cursor(head)
     try:
         end = cursor.number() + cursor.at
@@ -87,7 +86,7 @@ def _definition(head: bytes) -> tuple[int, int, _Cursor] | None:
 
 
 def looks_like_gob(head: bytes) -> bool:
-    """Whether this may be a gob stream that `read` does not take."""
+    """Returns whether this may be a gob that `read` does not accept."""
     if _ANY_TYPE.match(head):
         return True
     # Most ids take a marker, which falls on even and odd bytes alike.
@@ -96,7 +95,7 @@ def looks_like_gob(head: bytes) -> bool:
 
 
 def _decode(file: File, dtype: np.dtype | None) -> np.ndarray:
-    """The slice, as `dtype` if that holds it, else as uint16 or the narrowest wider type that does."""
+    """Decodes the slice as `dtype` if that holds it, or else as uint16 or the narrowest wider type that does."""
     offset, count, signed = _value_header(file)
     ids: np.ndarray = np.empty(count, np.uint16)
     done = low = high = 0
@@ -126,14 +125,14 @@ def _holds(dtype: np.dtype | type, low: int, high: int) -> bool:
 
 
 def _value_header(file: File) -> tuple[int, int, bool]:
-    """Where the elements begin, how many they are, and whether they are signed."""
-    definition = _definition(file.read(0, EDGE))
+    """Returns where the elements start, how many there are, and whether they are signed."""
+    definition = _definition(file.read(0, HEAD_BYTES))
     if definition is None:
         raise _damaged(file, "it defines no slice")
     type_id, element, cursor = definition
     if element not in (_SIGNED, _UNSIGNED):
         raise DataError(
-            f"{file.name} is a Go gob of a slice whose elements are not integers. Encode one []int"
+            f"{file.name} is a Go gob of a slice whose elements are not integers. Encode one []int."
         )
     try:
         end = cursor.number() + cursor.at
@@ -155,14 +154,14 @@ def _check_size(file: File, end: int) -> None:
     if end < file.size:
         raise DataError(
             f"{file.name} is a Go gob with {file.size - end:,} more bytes after its first value. Encode all "
-            "the ids as one slice"
+            "the ids as one slice."
         )
 
 
 def _numbers(file: File, offset: int) -> Iterator[np.ndarray]:
-    """The unsigned numbers from `offset` to the end of the file, a chunk at a time."""
+    """Yields the unsigned numbers from `offset` to the end of the file, a chunk at a time."""
     while offset < file.size:
-        # From a little before, so that every number has a whole word that ends with it.
+        # Start 8 bytes early, so that a whole word ends at every number.
         block = np.frombuffer(file.read(offset - 8, _REMOTE_READ if file.remote else 8 * _CHUNK), np.uint8)
         at = 8
         while at < len(block):
@@ -181,10 +180,10 @@ def _numbers(file: File, offset: int) -> Iterator[np.ndarray]:
 
 
 def _short_ends(chunk: np.ndarray) -> np.ndarray | None:
-    """The last byte of each whole number, if none has more than three bytes after its marker.
+    """Finds the last byte of each whole number. Returns None if one has over three bytes after its marker.
 
-    A byte that looks like a marker is one unless a real marker shortly before it covers it. Starting from
-    all of them, each turn gets one more link of such a chain right, and real chains are short.
+    A byte that looks like a marker is one, unless it is inside the number of an earlier marker. The loop first assumes
+    that all are markers. Each pass then corrects one more link of such a chain, and real chains are short.
     """
     one, two, three = chunk >= 253, (chunk == 254) | (chunk == 253), chunk == 253
     begins = np.ones(len(chunk) + 3, bool)
@@ -203,7 +202,7 @@ def _short_ends(chunk: np.ndarray) -> np.ndarray | None:
 
 
 def _any_ends(chunk: np.ndarray, file: File) -> np.ndarray:
-    """The same for any numbers, by doubling the stride of a walk from the first."""
+    """Finds the last byte of each whole number of any size, by pointer doubling from the first number."""
     size = len(chunk)
     steps = np.where(chunk < 128, 1, 257 - chunk.astype(np.int64))
     jumps = np.minimum(np.append(np.arange(size) + steps, size), size)
@@ -218,7 +217,7 @@ def _any_ends(chunk: np.ndarray, file: File) -> np.ndarray:
 
 
 def _values(words: np.ndarray, ends: np.ndarray) -> np.ndarray:
-    """Each number is the low bytes of the word that ends with it: all that it has but the marker."""
+    """Decodes each number from the word that ends with it, by dropping the marker and the bytes before it."""
     values = words[ends].astype(words.dtype.newbyteorder("="))
     places = ends.astype(values.dtype)
     spare = np.empty_like(values)
@@ -234,8 +233,8 @@ def _values(words: np.ndarray, ends: np.ndarray) -> np.ndarray:
 
 def write(target: Target, chunks: Iterable[Chunk]) -> Summary:
     _check_length(target.tokens or 0)
-    # A message begins with its length, so the numbers wait in a file of their own.
-    with target.drafts() as (file,), target.location.parent.temporary_file() as numbers:
+    # A message begins with its length, so the numbers go to a temporary file first.
+    with target.temporary_files() as (file,), target.location.parent.temporary_file() as numbers:
         count = 0
         for chunk in chunks:
             numbers.write(_encoded(2 * chunk.ids.astype(np.int64)))

@@ -33,7 +33,7 @@ def read(candidate: Candidate) -> Shard | None:
     if magic in _OTHERS:
         raise DataError(
             f"{file.name} is an llm.c file of {_OTHERS[magic]} (magic number {magic}), not a stream of "
-            "tokens. Leave it out"
+            "tokens. Leave it out."
         )
     if magic not in STREAMS:
         blank = not any(head[12:HEADER])
@@ -52,7 +52,7 @@ def read(candidate: Candidate) -> Shard | None:
 
 def write(target: Target, chunks: Iterable[Chunk]) -> Summary:
     _check_count(target.tokens or 0)
-    with target.drafts() as (file,):
+    with target.temporary_files() as (file,):
         ids = write_ids(file, chunks, HEADER)
         _check_count(ids.length)
         magic = next(magic for magic, (_, dtype) in STREAMS.items() if dtype == ids.dtype)

@@ -22,20 +22,19 @@ from jaxloader.corpus.index import ShardIndex
 from jaxloader.corpus.output import Chunk, GrowingArray, Summary
 from jaxloader.corpus.shards import Shard
 from jaxloader.errors import DataError
-from jaxloader.storage.extent import Extent
-from jaxloader.storage.files import File
+from jaxloader.storage.files import Extent, File
 from jaxloader.storage.locations import Location
 
 MAGIC = b"MMIDIDX\0\0"
 
 _HEADER = struct.Struct("<9sQBQQ")
 _DTYPES = {1: "u1", 2: "i1", 3: "<i2", 4: "<i4", 5: "<i8", 6: "<f8", 7: "<f4", 8: "<u2"}
-_CHECKED = 4096  # So many entries at each end are checked on opening, and the others when they are read.
+_CHECKED = 4096  # This many entries at each end are checked on opening; the others when they are read.
 _damaged = partial(damaged_file_error, "Megatron index")
 
 
 def side_files(file: Location) -> list[Location]:
-    """An index belongs to the .bin of its name if there is one, else to any file of its name."""
+    """Returns the index of a token file. NAME.idx belongs to NAME.bin if that exists, or else to any NAME.*."""
     folder, name = file.parent, file.name
     for stem in (os.path.splitext(name)[0], name):
         if folder.has(f"{stem}.idx") and (name == f"{stem}.bin" or not folder.has(f"{stem}.bin")):
@@ -87,8 +86,8 @@ def read(candidate: Candidate) -> Shard | None:
 def _header(index: File, head: bytes, file: File) -> tuple[np.dtype, int, int]:
     if not MAGIC.startswith(head[: len(MAGIC)]):
         raise DataError(
-            f"{index.name} lies beside {file.name}, but is not a Megatron index: it begins with "
-            f"{head[:9]!r}, not {MAGIC!r}. Copy it again, or move it away to read the token file alone"
+            f"{index.name} is beside {file.name}, but is not a Megatron index: it begins with "
+            f"{head[:9]!r}, not {MAGIC!r}. Copy it again, or move it away to read the token file alone."
         )
     if len(head) < _HEADER.size:
         raise _damaged(index, f"its header takes {_HEADER.size} bytes, but the file has {index.size}")
@@ -99,7 +98,7 @@ def _header(index: File, head: bytes, file: File) -> tuple[np.dtype, int, int]:
         raise _damaged(index, f"its dtype code is {code}, not one from 1 to 8")
     if (dtype := np.dtype(_DTYPES[code])).kind == "f":
         raise DataError(
-            f"{index.name} describes {dtype} values, and ids must be integers. Pass a token dataset"
+            f"{index.name} describes {dtype} values, and ids must be integers. Pass a token dataset."
         )
     size = _HEADER.size + 12 * sequences + 8 * bounds
     if index.size not in (size, size + sequences):  # A multimodal index ends with a byte for each sequence.
@@ -121,7 +120,7 @@ def write(target: Target, chunks: Iterable[Chunk]) -> Summary:
     folder, name = target.location.parent, target.location.name
     stem = name[:-4] if name.endswith((".bin", ".idx")) else name
     target = target._replace(location=folder / f"{stem}.bin")
-    with target.drafts(f"{stem}.idx") as (file, index), folder.temporary_file() as scratch:
+    with target.temporary_files(f"{stem}.idx") as (file, index), folder.temporary_file() as scratch:
         ids = write_ids(file, chunks, ends=(ends := GrowingArray(scratch, np.int64)))
         dtype = ids.dtype if ids.dtype == np.uint16 else np.dtype("<i4")
         write_index(index, ends, dtype)
@@ -131,7 +130,7 @@ def write(target: Target, chunks: Iterable[Chunk]) -> Summary:
 def write_index(
     file: IO[bytes], ends: Iterable[np.ndarray], dtype: np.dtype, longest: int = INT32_MAX
 ) -> None:
-    """Writes the index of documents with these ends, which are iterated many times.
+    """Writes the index of documents with these ends. `ends` is iterated several times.
 
     A document is one sequence, or several where it has more than `longest` tokens.
     """
@@ -156,7 +155,7 @@ def write_index(
 
 
 def _running(blocks: Iterable[np.ndarray]) -> Iterator[memoryview]:
-    """For each number, the sum of all before it."""
+    """Yields the exclusive cumulative sum of these blocks, as little-endian int64."""
     total = 0
     for block in blocks:
         sums = total + np.cumsum(block)

@@ -7,7 +7,7 @@ import numpy as np
 
 from jaxloader.corpus.formats.base import COPY_AGAIN, LFS, LFS_POINTER
 from jaxloader.errors import DataError
-from jaxloader.storage.files import EDGE, File
+from jaxloader.storage.files import HEAD_BYTES, File
 
 RECORDS_ADVICE = (
     "If it holds records with `input_ids`, make a corpus of them with `jaxloader convert SRC DST --to "
@@ -122,7 +122,7 @@ def _is_offset_table(file: File, head: bytes) -> bool:
     if (steps < 0).any():
         return False
     # Ids that count upwards have steps of 1. Many longer steps show a table, even if the file was cut off.
-    long_table = np.count_nonzero(steps > 4) > max(16, len(steps) / 2) and first < 4 * count + EDGE
+    long_table = np.count_nonzero(steps > 4) > max(16, len(steps) / 2) and first < 4 * count + HEAD_BYTES
     return long_table or file.read(4 * (count + 1), 4) == (file.size % 2**32).to_bytes(4, "little")
 
 

@@ -1,4 +1,4 @@
-"""NumPy's `.npy`, with one dimension of integers."""
+"""NumPy's `.npy`, holding a one-dimensional array of integers."""
 
 import io
 import re
@@ -20,15 +20,14 @@ from jaxloader.corpus.formats.base import (
 from jaxloader.corpus.output import Chunk, GrowingArray, Summary
 from jaxloader.corpus.shards import Shard
 from jaxloader.errors import DataError
-from jaxloader.storage.extent import Extent
-from jaxloader.storage.files import File
+from jaxloader.storage.files import Extent, File
 
 MAGIC = b"\x93NUMPY"
 HEADER = 128
 """The bytes that NumPy writes before an array of one dimension, whatever its length."""
 
 _LONGEST_HEADER = 10_000
-# What NumPy itself writes. Its parser, which takes any other spelling, is slow for 10,000 shards.
+# The header that NumPy writes. NumPy's parser handles any other, but is too slow for 10,000 shards.
 _USUAL = re.compile(
     rb"\{'descr': '([<>|][iu][1248])', 'fortran_order': False, 'shape': \(([0-9]{1,19}),\), \} *\n"
 )
@@ -42,7 +41,7 @@ def read(candidate: Candidate) -> Shard | None:
 
 
 def read_header(file: File, head: bytes, kinds: str) -> Extent:
-    """The array in `file`, which begins with `head`. Its dtype must be of one of these kinds."""
+    """Locates the array in `file`, which begins with `head`. Its dtype must have one of these kinds."""
     version = head[6:8]
     if not head.startswith(MAGIC) or version not in (b"\1\0", b"\2\0", b"\3\0"):
         raise _damaged(file, "it does not begin with the magic number and a version from 1.0 to 3.0")
@@ -60,16 +59,16 @@ def read_header(file: File, head: bytes, kinds: str) -> Extent:
     if dtype.hasobject:
         raise DataError(
             f"{file.name} holds pickled Python objects, which are never loaded. Join the documents with "
-            "np.concatenate and save that array"
+            "np.concatenate and save that array."
         )
     if dtype.kind not in kinds:
         raise DataError(
-            f"{file.name} holds {dtype}, and ids must be integers. Save them with .astype(np.int32)"
+            f"{file.name} holds {dtype}, and ids must be integers. Save them with .astype(np.int32)."
         )
     if len(shape) != 1:
         raise DataError(
             f"{file.name} has the shape {shape}, and a token file must have one dimension. Save it with "
-            ".reshape(-1), or pass np.load(path, mmap_mode='r').reshape(-1) in place of a corpus"
+            ".reshape(-1), or pass np.load(path, mmap_mode='r').reshape(-1) in place of a corpus."
         )
     return checked_extent(file, offset, shape[0], dtype, "its .npy header")
 
@@ -85,7 +84,7 @@ def _parse(file: File, header: bytes) -> tuple[tuple[int], np.dtype]:
 
 
 def write_header(array: GrowingArray) -> IO[bytes]:
-    """The file of `array`, which left room for this header."""
+    """Writes the header into the room that `array` left for it, and returns the file."""
     array.file.seek(0)
     fields = {"descr": array.dtype.str, "fortran_order": False, "shape": (array.length,)}
     np.lib.format.write_array_header_1_0(array.file, fields)
@@ -93,7 +92,7 @@ def write_header(array: GrowingArray) -> IO[bytes]:
 
 
 def write(target: Target, chunks: Iterable[Chunk]) -> Summary:
-    with target.drafts() as (file,):
+    with target.temporary_files() as (file,):
         write_header(ids := write_ids(file, chunks, HEADER))
     return target.summary(ids.dtype.name, ids.length)
 

@@ -15,8 +15,7 @@ from jaxloader.corpus.formats.not_tokens import refuse_other_files
 from jaxloader.corpus.output import Chunk, Summary
 from jaxloader.corpus.shards import Shard
 from jaxloader.errors import DataError
-from jaxloader.storage.extent import Extent
-from jaxloader.storage.files import EDGE, File, Request
+from jaxloader.storage.files import HEAD_BYTES, Extent, File, ReadRequest
 from jaxloader.terminal import warn
 
 UINT16, UINT32 = np.dtype("<u2"), np.dtype("<u4")
@@ -120,11 +119,13 @@ def _is_clearly_uint16(head: bytes) -> bool:
 
 def _sample(file: File, places: int) -> bytes:
     """Reads from evenly spaced places in the file, each at a multiple of 8 bytes."""
-    if file.size <= places * EDGE:
+    if file.size <= places * HEAD_BYTES:
         return file.read(0, file.size)
-    sample = memoryview(bytearray(places * EDGE))
-    offsets = (place * (file.size - EDGE) // (places - 1) // 8 * 8 for place in range(places))
-    file.fill([Request(file, at, sample[i * EDGE : (i + 1) * EDGE]) for i, at in enumerate(offsets)])
+    sample = memoryview(bytearray(places * HEAD_BYTES))
+    offsets = (place * (file.size - HEAD_BYTES) // (places - 1) // 8 * 8 for place in range(places))
+    file.fill(
+        [ReadRequest(file, at, sample[i * HEAD_BYTES : (i + 1) * HEAD_BYTES]) for i, at in enumerate(offsets)]
+    )
     return bytes(sample)
 
 
@@ -204,7 +205,7 @@ def _have_similar_sizes(first: np.ndarray, second: np.ndarray) -> bool:
 
 
 def write(target: Target, chunks: Iterable[Chunk]) -> Summary:
-    with target.drafts() as (file,):
+    with target.temporary_files() as (file,):
         ids = write_ids(file, chunks)
     return target.summary(ids.dtype.name, ids.length)
 

@@ -1,9 +1,9 @@
-"""Every token format. `load_tokens`, `convert` and the command know them only from here."""
+"""The list of token formats, which `load_tokens`, `convert` and the command line all use."""
 
 from jaxloader.corpus.formats import datatrove, folder, gob, llmc, megatron, npy, raw
 
-_IN_TURN = (
-    # A file is offered to each in turn: those with a header, those with side files, and last of all raw.
+_IN_ORDER = (
+    # Readers are tried in this order: formats with a header, then formats with side files, and raw ids last.
     folder.FORMAT,
     npy.FORMAT,
     llmc.FORMAT,
@@ -12,4 +12,4 @@ _IN_TURN = (
     datatrove.FORMAT,
     raw.FORMAT,
 )
-FORMATS = {format.name: format for format in _IN_TURN}
+FORMATS = {format.name: format for format in _IN_ORDER}

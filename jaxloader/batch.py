@@ -1,4 +1,4 @@
-"""The values that a loader gives."""
+"""The types of the batches that a loader gives: `Batch`, `Pair` and `Prompts`."""
 
 from __future__ import annotations
 
@@ -12,15 +12,15 @@ import jax
 
 from jaxloader.aliases import Array, Tree
 from jaxloader.arguments import IGNORE_INDEX
-from jaxloader.resharding import with_whole_rows
+from jaxloader.resharding import jit_if_on_devices, with_whole_rows
 
 T = TypeVar("T")
 
 
 def _pytree(kind: type[T]) -> type[T]:
-    """Registers a dataclass whose last field, `columns`, is a child only when it is not None.
+    """Registers a dataclass as a pytree whose last field, `columns`, is a child only when it is not None.
 
-    Orbax matches children by name, those that are None too, and checkpoints hold batches without that one.
+    Orbax matches children by name, even those that are None, and older checkpoints hold batches without `columns`.
     """
     names = tuple(field.name for field in dataclasses.fields(kind))  # type: ignore[arg-type]
     keys = tuple(map(jax.tree_util.GetAttrKey, names))
@@ -42,18 +42,40 @@ def _pytree(kind: type[T]) -> type[T]:
 
 
 def is_per_token(name: str, column: Array) -> bool:
-    """Whether one of the `columns` of a batch of `[B, T]` inputs has a value for each token."""
+    """Returns whether a column of a batch of `[B, T]` inputs has a value for each token."""
     return column.ndim > 1 and name != "key"
+
+
+@jit_if_on_devices()
+def _is_learned(labels: Array) -> Array:
+    return labels != IGNORE_INDEX
+
+
+@jit_if_on_devices()
+def _unshift(inputs: Array, labels: Array) -> tuple[Array, Array]:
+    # A mesh axis that divides `T` cannot divide `T + 1`.
+    inputs, labels = with_whole_rows(inputs), with_whole_rows(labels)
+    xp, other_axes = inputs.__array_namespace__(), [(0, 0)] * (inputs.ndim - 1)
+    labels = xp.pad(labels, [*other_axes, (1, 0)], constant_values=IGNORE_INDEX)
+    learned = labels != IGNORE_INDEX
+    return xp.where(learned, labels, xp.pad(inputs, [*other_axes, (0, 1)])), learned
 
 
 @_pytree
 @dataclasses.dataclass(frozen=True, eq=False)
 class Batch:
-    """Inputs and next-token labels, as a pytree of `int32` arrays. A dataset's row is an unbatched one.
+    """Inputs and their next-token labels, as a pytree of `int32 [B, T]` arrays. It unpacks as `inputs, labels`.
 
-    `segment_ids` and `positions` are set where rows hold several documents or examples. Segment ids count
-    from 1 in each row, with 0 for padding; positions restart at 0 in each segment. `columns` holds the arrays
-    that `DataLoader(columns=)` asks for, by name.
+    One row of a dataset is a `Batch` too, without the first axis.
+
+    Attributes:
+        inputs: The token ids that the model reads.
+        labels: The id that should follow each input, or `IGNORE_INDEX` where nothing is learned.
+        segment_ids: Which document or example of the row each input belongs to, counted from 1, with 0 for padding.
+            It is None unless the rows are packed, or their documents are isolated.
+        positions: Each input's position in its segment. It is None whenever `segment_ids` is.
+        columns: The arrays that `DataLoader(columns=...)` asks for, by name, or None. Each has the shape `[B]`, or
+            lines up with `labels` as `[B, T, ...]`. The column `"key"` is `[B, 2]`.
 
     >>> import numpy as np
     >>> batch = Batch(np.array([[5, 6, 0]]), np.array([[6, 7, IGNORE_INDEX]]))
@@ -81,20 +103,27 @@ class Batch:
 
     @property
     def loss_mask(self) -> Array:
-        """True where a label is learned."""
-        return self.labels != IGNORE_INDEX
+        """A boolean array like `labels`, which is True where a label is learned."""
+        return _is_learned(self.labels)
 
     @property
     def row_mask(self) -> Array:
-        """True for each row that has anything to learn."""
+        """A boolean array `[B]`, which is True for each row that has a learned label."""
         return self.loss_mask.any(axis=-1)
 
     def replace(self, **changes: Array) -> Batch:
-        """A copy with the named fields changed."""
+        """Returns a copy in which the named fields are replaced.
+
+        >>> Batch([5, 6], [6, 7]).replace(labels=[6, IGNORE_INDEX]).labels
+        [6, -100]
+        """
         return dataclasses.replace(self, **changes)
 
     def unshifted(self) -> tuple[Array, Array]:
-        """`[B, T + 1]` ids that end with the last label, and which are learned, for a trainer that shifts them.
+        """Converts the batch for a trainer that shifts the ids by itself. The batch must have no segment ids.
+
+        Returns:
+            The ids, as `[B, T + 1]` including the last label, and a mask that is True at the ids that are learned.
 
         >>> import numpy as np
         >>> ids, mask = Batch(np.array([[5, 6, 0]]), np.array([[IGNORE_INDEX, 7, IGNORE_INDEX]])).unshifted()
@@ -108,20 +137,27 @@ class Batch:
         if self.segment_ids is not None:
             raise ValueError(
                 "unshifted cannot take segment ids: a segment's last label and the next one's first input would "
-                "need the same place. Leave out pack and isolate_documents."
+                "need the same position. Leave out pack and isolate_documents."
             )
-        # A mesh axis that divides `T` cannot divide `T + 1`.
-        inputs, labels = with_whole_rows(self.inputs), with_whole_rows(self.labels)
-        xp, others = inputs.__array_namespace__(), [(0, 0)] * (inputs.ndim - 1)
-        labels = xp.pad(labels, [*others, (1, 0)], constant_values=IGNORE_INDEX)
-        learned = labels != IGNORE_INDEX
-        return xp.where(learned, labels, xp.pad(inputs, [*others, (0, 1)])), learned
+        return _unshift(self.inputs, self.labels)
 
 
 @_pytree
 @dataclasses.dataclass(frozen=True, eq=False)
 class Pair:
-    """The two sides of a preference, as a pytree of two `Batch`es. It unpacks as `chosen, rejected`."""
+    """A batch of preference pairs, as a pytree. It unpacks as `chosen, rejected`.
+
+    Attributes:
+        chosen: The prompts with their preferred answers.
+        rejected: The same prompts with their other answers.
+        columns: As in `Batch`. In packed rows they line up with `chosen`.
+
+    >>> import numpy as np
+    >>> prompt = np.array([[5]])
+    >>> chosen, rejected = Pair(Batch(prompt, np.array([[6]])), Batch(prompt, np.array([[7]])))
+    >>> rejected.labels.tolist()
+    [[7]]
+    """
 
     chosen: Batch
     rejected: Batch
@@ -133,16 +169,24 @@ class Pair:
 
     @property
     def row_mask(self) -> Array:
-        """True for each row that has anything to learn, on either side."""
+        """A boolean array `[B]`, which is True for each row that has a learned label on either side."""
         return self.chosen.row_mask | self.rejected.row_mask
 
 
 @_pytree
 @dataclasses.dataclass(frozen=True, eq=False)
 class Prompts:
-    """Ids to generate from, padded on the left, as a pytree.
+    """A batch of prompts to generate from, as a pytree of `[B, T]` arrays.
 
-    `mask` is True at the real tokens, and `positions` count them from 0.
+    Attributes:
+        inputs: The token ids, padded on the left, so that every answer starts at the same position.
+        mask: True at the real tokens, and False at the padding.
+        positions: Each token's position, counted from the first real token.
+        columns: As in `Batch`.
+
+    >>> import numpy as np
+    >>> Prompts(np.array([[0, 5, 6]]), np.array([[False, True, True]]), np.array([[0, 0, 1]])).row_mask.tolist()
+    [True]
     """
 
     inputs: Array
@@ -153,5 +197,5 @@ class Prompts:
 
     @property
     def row_mask(self) -> Array:
-        """True for each row that holds a prompt, and False for those that fill up a last batch."""
+        """A boolean array `[B]`, which is False for the rows that only fill up a last batch."""
         return self.mask.any(axis=-1)

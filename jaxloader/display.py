@@ -1,9 +1,10 @@
-"""Rows as the model sees them, with learned and masked tokens told apart."""
+"""`show`, which prints the text of rows and marks which of their tokens are learned."""
 
 import html
 import itertools
 import math
 import os
+import re
 import sys
 from collections.abc import Iterator
 from typing import Any, NamedTuple
@@ -21,7 +22,7 @@ _TEXT_STYLE = (
     "white-space:pre-wrap;overflow-wrap:anywhere;margin:.3em 0;padding:.3em .6em;line-height:1.5;"
     "background:none;color:inherit;border-left:3px solid rgba(128,128,128,.4)"
 )
-_CONTEXT = 4  # How many earlier ids a run is decoded after, so that it keeps its leading space.
+_CONTEXT = 4  # A run is decoded after this many earlier ids, so that it keeps its leading space.
 
 Run = tuple[str, bool]
 """Some text, and whether it is learned."""
@@ -35,16 +36,19 @@ class _Row(NamedTuple):
 
 
 def show(batch: Any, tokenizer: Any, *, rows: int | None = 8, color: bool | None = None) -> "Shown":
-    """Shows the text of a row or a batch, with learned and masked tokens told apart.
+    """Shows the text of a row or a batch, and marks which tokens are learned.
 
-    Call it bare, print it, or end a notebook cell with it: the text appears once. Learned text is in
-    brackets, and green on a terminal that has colour; in a notebook it is highlighted.
+    Learned text is in brackets. It is also green on a terminal, and highlighted in a notebook.
 
     Args:
-        batch: a `Batch`, a `Pair`, `Prompts`, or `(inputs, labels)`. Its columns are shown too.
-        tokenizer: anything that `load_tokenizer` takes.
-        rows: the most rows to show, or None for all.
-        color: whether to use colour. None does on a terminal, unless NO_COLOR is set.
+        batch: A `Batch`, a `Pair`, `Prompts`, or `(inputs, labels)`. Its columns are shown too.
+        tokenizer: Anything that `load_tokenizer` takes.
+        rows: The largest number of rows to show, or None for all.
+        color: Whether to use color. None uses it on a terminal, unless `NO_COLOR` is set.
+
+    Returns:
+        An object whose `str` is the text. The text appears once, whether you print the result, end a notebook cell
+        with it, or ignore it.
 
     >>> show(Batch(np.array([63, 72, 105, 0]), np.array([72, 105, 256, -100])), "bytes")
     row: 3 tokens, 3 learned, then 1 of padding (id 0)
@@ -67,7 +71,7 @@ def show(batch: Any, tokenizer: Any, *, rows: int | None = 8, color: bool | None
 
 
 class Shown:
-    """What `show` returns. `str` gives its text. One that is dropped unseen displays itself."""
+    """The result of `show`. If it is discarded before anything has read its text, it prints that text."""
 
     _seen = True
 
@@ -80,14 +84,16 @@ class Shown:
         return self._text(bool(self._color))
 
     def __repr__(self) -> str:
-        watched = sys.stdout.isatty() and not os.environ.get("NO_COLOR") and os.environ.get("TERM") != "dumb"
-        return self._text(watched if self._color is None else self._color)
+        has_color = (
+            sys.stdout.isatty() and not os.environ.get("NO_COLOR") and os.environ.get("TERM") != "dumb"
+        )
+        return self._text(has_color if self._color is None else self._color)
 
     def __contains__(self, text: str) -> bool:
         return text in str(self)
 
     def __del__(self) -> None:
-        # Only now is it known that nothing else will print this value, as after a bare call in a script.
+        # A script may call `show` and ignore the result. Only now is it certain that nothing else will print it.
         if self._seen:
             return
         if "ipykernel" in sys.modules and sys.modules["IPython"].get_ipython() is not None:
@@ -104,7 +110,7 @@ class Shown:
         self._seen = True
         encoding = getattr(sys.stdout, "encoding", None) or "utf-8"
         left, right = ("⟦", "⟧") if "⟦".encode(encoding, "ignore") else ("{", "}")
-        # A typed bracket must not pass for ours, nor a typed line for a title.
+        # Brackets in the user's text are escaped, and its lines are indented, so that they cannot be taken for ours.
         escapes = {ord(bracket): f"\\u{ord(bracket):04x}" for bracket in (left, right)}
         lines = []
         for row in self._rows:
@@ -141,9 +147,9 @@ class Shown:
 
 
 def decoded_rows(batch: Batch | Pair | Prompts, tokenizer: Tokenizer, names: list[str]) -> list[_Row]:
-    """The first rows, one for each name, or two of a pair."""
+    """Decodes the first rows of a batch, one for each name. A pair gives two results, one for each side."""
     sides = {" chosen": batch.chosen, " rejected": batch.rejected} if isinstance(batch, Pair) else {"": batch}
-    tables = {side: _table(rows) for side, rows in sides.items()}
+    tables = {side: _stack_arrays(rows) for side, rows in sides.items()}
     axes = np.ndim(next(iter(sides.values())).inputs) - 1
     columns = {name: np.asarray(column) for name, column in (batch.columns or {}).items()}
     columns = {name: column.reshape(-1, *column.shape[axes:]) for name, column in columns.items()}
@@ -152,15 +158,19 @@ def decoded_rows(batch: Batch | Pair | Prompts, tokenizer: Tokenizer, names: lis
         for side, table in tables.items():
             own = {} if side == " rejected" else columns  # A pair's columns lie on its chosen side.
             rows.append(
-                _row(name + side, table[number], {k: c[number, None] for k, c in own.items()}, tokenizer)
+                _decode_row(
+                    name + side, table[number], {k: c[number, None] for k, c in own.items()}, tokenizer
+                )
             )
     return rows
 
 
-def _table(batch: Batch | Prompts) -> np.ndarray:
-    """The inputs, labels and segment ids of each row. Where nothing marks the padding, the last are -1."""
+def _stack_arrays(batch: Batch | Prompts) -> np.ndarray:
+    """Returns `[rows, 3, T]`: the inputs, labels and segment ids. Segment ids are -1 if the batch has none."""
     if not getattr(batch.inputs, "is_fully_addressable", True):
-        raise ValueError("this batch lies on several hosts; show loader.host_batch(step) instead")
+        raise ValueError(
+            "This batch is spread over several hosts. Pass loader.host_batch(step) to show instead."
+        )
     inputs = np.asarray(batch.inputs)
     if isinstance(batch, Prompts):
         labels, segments = np.full(inputs.shape, IGNORE_INDEX), np.asarray(batch.mask)
@@ -169,13 +179,13 @@ def _table(batch: Batch | Prompts) -> np.ndarray:
         segments = np.full(inputs.shape, -1) if batch.segment_ids is None else np.asarray(batch.segment_ids)
     if inputs.shape != labels.shape or not inputs.ndim or not np.size(inputs, -1):
         raise ValueError(
-            f"inputs and labels must be rows of one shape, not {inputs.shape} and {labels.shape}"
+            f"The inputs and labels must be rows of one shape, not {inputs.shape} and {labels.shape}."
         )
     return np.stack([inputs, labels, segments], axis=-2).reshape(-1, 3, np.size(inputs, -1))
 
 
-def _row(name: str, table: np.ndarray, columns: dict[str, np.ndarray], tokenizer: Tokenizer) -> _Row:
-    """`columns` are those of a batch of this one row."""
+def _decode_row(name: str, table: np.ndarray, columns: dict[str, np.ndarray], tokenizer: Tokenizer) -> _Row:
+    """Decodes one row of `_stack_arrays`. Each of `columns` has a first axis of length 1."""
     inputs, labels, segments = table
     per_token = {key: column[0] for key, column in columns.items() if is_per_token(key, column)}
     per_row = {key: column[0] for key, column in columns.items() if key not in per_token}
@@ -186,7 +196,7 @@ def _row(name: str, table: np.ndarray, columns: dict[str, np.ndarray], tokenizer
     spans = [slice(start, stop) for start, stop in itertools.pairwise(cuts) if segments[start]]
     parts = [list(_runs(inputs[span].tolist(), labels[span].tolist(), tokenizer)) for span in spans]
     captions = [
-        _caption({key: _changes(column[span]) for key, column in per_token.items()}) for span in spans
+        _caption({key: _without_repeats(column[span]) for key, column in per_token.items()}) for span in spans
     ]
     tokens = counted(int(np.count_nonzero(segments)), "token")
     title = f"{name}: {tokens}, {np.sum(labels != IGNORE_INDEX):,} learned"
@@ -196,28 +206,33 @@ def _row(name: str, table: np.ndarray, columns: dict[str, np.ndarray], tokenizer
     return _Row(f"{title}; {_caption(per_row)}" if per_row else title, parts, captions)
 
 
-def _changes(values: np.ndarray) -> np.ndarray:
-    """The values without their repeats, and a single one bare."""
-    return values[np.append(True, values[1:] != values[:-1])].squeeze()
+def _without_repeats(values: np.ndarray) -> np.ndarray:
+    """Removes each token's value that equals the one before. If only one remains, it is returned by itself."""
+    differs = (values[1:] != values[:-1]).any(axis=tuple(range(1, values.ndim)))
+    values = values[np.append(True, differs)]
+    return values[0] if len(values) == 1 else values
 
 
 def _caption(columns: dict[str, np.ndarray]) -> str:
     shown = {key: np.array2string(np.asarray(value), threshold=6) for key, value in columns.items()}
-    return printable(", ".join(f"{key}={text}" for key, text in shown.items())).replace("\n", " ")
+    return re.sub(r"\n\s*", " ", printable(", ".join(f"{key}={text}" for key, text in shown.items())))
 
 
 def _unpadded_length(inputs: np.ndarray, labels: np.ndarray) -> int:
-    """Nothing marks the padding of an unpacked row: take it to be the closing run of one unlearned id."""
+    """Guesses where the padding of an unpacked row starts: at the final run of one id that is not learned."""
     real = np.flatnonzero((labels != IGNORE_INDEX) | (inputs != inputs[-1]))
     length = int(real[-1]) + 1 if len(real) else 0
-    # One last id is text, unless the label before it says that another id came next.
+    # A run of only one id is taken for text, unless the label before it shows that another id came next.
     if length == len(inputs) - 1 and labels[length - 1] in (IGNORE_INDEX, inputs[-1]):
         return len(inputs)
     return length
 
 
 def _runs(inputs: list[int], labels: list[int], tokenizer: Tokenizer) -> Iterator[Run]:
-    """A token is learned if it is the label of the position before it. The last label is no input."""
+    """Yields the text of each run of learned or masked tokens.
+
+    A token is learned if it is the label of the position before it. The last label is shown too.
+    """
     tokens = [(inputs[0], False)]
     for following, label in zip([*inputs[1:], None], labels, strict=True):
         if label != IGNORE_INDEX:

@@ -23,6 +23,7 @@ def packed(lengths):
         "length": np.array(list(map(len, rows)), np.int32),
         "source": np.arange(len(rows), dtype=np.int32),
         "weight": ids.astype(np.float32) / 2,
+        "top": ids[..., None] * np.array([1, -1, 3], np.int32),
     }
     labels = np.where(segments > 0, ids % 2, -100).astype(np.int32)
     return jl.Batch(ids, labels, segment_ids=segments, positions=positions, columns=columns)
@@ -83,7 +84,8 @@ def test_short_rows_restart_their_segments_and_positions(batch, length):
         assert got.segment_ids == [k + 1 for k, n in enumerate(runs) for _ in range(n)] + padding
         assert got.positions == [at for n in runs for at in range(n)] + padding
         weights = batch.columns["weight"][row, piece].tolist()
-        assert got.columns == {"length": sum(runs), "source": row, "weight": weights}
+        top = [[token, -token, 3 * token] for token in got.inputs]
+        assert got.columns == {"length": sum(runs), "source": row, "weight": weights, "top": top}
 
 
 @pytest.mark.parametrize("n", [1, 2, 3, 6])
@@ -98,6 +100,7 @@ def test_zigzag_moves_tokens_but_not_what_they_see(batch, n):
     np.testing.assert_array_equal(jl.attention_mask(mixed), mask[..., order, :][..., order])
     if batch.columns:
         assert (mixed.columns["weight"] == mixed.inputs / 2).all()
+        assert (mixed.columns["top"] == batch.columns["top"][:, order]).all()
         assert mixed.columns["length"].tolist() == [9, 12, 0, 11]
 
 
@@ -141,6 +144,53 @@ def test_each_keeps_the_sharding(spec, axis_type, traced):
     assert results[1].sharding.shard_shape((4, 3)) == (2, 3)
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("x64", [False, True], ids=["x32", "x64"])
+@pytest.mark.parametrize("traced", [False, True], ids=["eager", "jit"])
+def test_every_function_of_a_batch_works_under_the_strict_modes_of_jax(traced, x64):
+    records = [{"input_ids": range(1, n), "top": np.ones((n - 1, 2)), "reward": 0.5} for n in range(3, 11)]
+    data = jl.ExampleDataset(records, 8, keep=["top", "reward"])
+    mesh = Mesh(jax.devices("cpu")[:2], "data")
+
+    def everything(batch, plain, logits):
+        loss, gradient = jax.jit(jax.value_and_grad(jl.cross_entropy))(logits, batch.labels)
+        losses = jl.cross_entropy(logits, batch.labels, reduction="none")
+        return (
+            [function(each) for function in FUNCTIONS.values() for each in (batch, plain)],
+            [jl.attention_mask(each) for each in (batch, plain, jl.zigzag(batch, 2))],
+            [jl.segment_sums(losses, each, 4) for each in (batch, plain)],
+            (loss, gradient, jl.cross_entropy(logits, batch.labels), jl.microbatches(batch, 2)),
+            (plain.unshifted(), batch.loss_mask, jl.Pair(batch, batch).row_mask),
+        )
+
+    with jax.enable_x64(x64):
+        loaders = [
+            jl.DataLoader(form, 4, sharding=mesh, columns=["top", "reward", "length"])
+            for form in (jl.pack(data), data)
+        ]
+        logits = np.random.default_rng(0).normal(size=(4, 8, 10)).astype(np.float32)
+        expected = everything(*(loader.host_batch(0) for loader in loaders), logits)
+        logits = jax.device_put(logits, NamedSharding(mesh, PartitionSpec("data")))
+        with (
+            jax.numpy_dtype_promotion("strict"),
+            jax.numpy_rank_promotion("raise"),
+            jax.debug_nans(True),
+            jax.transfer_guard("disallow"),
+        ):
+            batches = [loader.batch(0) for loader in loaders]
+            results = (jax.jit(everything) if traced else everything)(*batches, logits)
+    for got, wanted in zip(jax.tree.leaves(results), jax.tree.leaves(expected), strict=True):
+        np.testing.assert_allclose(got, wanted, rtol=1e-5, atol=1e-7)
+
+
+@pytest.mark.slow
+def test_debug_nans_finds_no_nan_of_ours_when_it_runs_a_step_operation_by_operation():
+    with jax.debug_nans(True), jax.disable_jit():
+        losses = jl.cross_entropy(np.zeros((4, WIDTH, 2), np.float32), SOME.labels, reduction="none")
+        sums = jl.segment_sums(losses, SOME, 3)
+    np.testing.assert_allclose(sums.sum(axis=1), np.log(2) * SOME.loss_mask.sum(axis=1), rtol=1e-5)
+
+
 @pytest.mark.parametrize("name", FUNCTIONS)
 def test_what_needs_the_tokens_in_order_refuses_a_zigzag_and_a_pair(name):
     with pytest.raises(ValueError, match="zigzag has reordered"):
@@ -155,6 +205,7 @@ def test_what_needs_the_tokens_in_order_refuses_a_zigzag_and_a_pair(name):
         (lambda: jl.shorten(SOME, 5), "length that divides 12"),
         (lambda: jl.shorten(SOME.replace(columns={"key": SOME.inputs[:, :2]}), 4), "random key"),
         (lambda: jl.shorten(jl.microbatches(SOME, 2), 4), "before microbatches"),
+        (lambda: jl.shorten(SOME.replace(columns={"pair": SOME.inputs[:, :4]}), 4), r"'pair' has the shape"),
         (lambda: jl.zigzag(SOME, 4), "context_len that 8 divides"),
         (lambda: jl.mask_repetition(SOME, min_count=1), "min_count must be at least 2"),
         (lambda: jl.segment_sums(np.zeros(4), SOME, 2), r"shape \(4, 12\)"),

@@ -1,1 +1,1 @@
-"""Bytes behind a path or URL."""
+"""Lists, reads and writes files, on a disk, on a mount or behind a URL."""

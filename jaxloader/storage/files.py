@@ -1,4 +1,4 @@
-"""Bytes on a local disk or in memory, read by range, and known to be the bytes that were opened."""
+"""Files that are read by byte range, on a filesystem or in memory. A read fails if its file has changed."""
 
 import io
 import operator
@@ -7,22 +7,30 @@ import stat
 import zlib
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
-from functools import cached_property
+from functools import cached_property, partial
 from typing import NamedTuple, cast
 
 import numpy as np
 
 from jaxloader.errors import DataError
+from jaxloader.storage import mounts
 
 HEAD_BYTES = 4096
-"""How many bytes from the start of a file are enough to tell its format."""
+"""The number of bytes at the start of a file that is enough to detect its format."""
 
-_LONG_READ = 1 << 17
+_LONG_READ = 1 << 17  # The kernel's read-ahead is turned off for reads shorter than this.
+_MOUNT_READ = 1 << 20  # A longer read from a network mount is split, so that its parts overlap in time.
 _version = operator.attrgetter("st_size", "st_mtime_ns", "st_ino")
 
 
+class FileChangedError(DataError):
+    """The file called `name` is no longer the version that was opened."""
+
+    name: str
+
+
 class ReadRequest(NamedTuple):
-    """Asks for `target` to be filled with the bytes of `file` from `offset`."""
+    """A request to fill `target` with the bytes of `file` that start at `offset`."""
 
     file: "File"
     offset: int
@@ -30,46 +38,69 @@ class ReadRequest(NamedTuple):
 
 
 class File:
-    """One version of a file. Holds no descriptor, and pickles as its place and version."""
+    """One version of a file. It holds no open descriptor, and it pickles as its path and version."""
 
     name: str
-    """For messages and spans: free of secrets."""
+    """The name for messages and spans. It contains no secrets."""
     size: int
     remote = False
+    """Whether a read waits for a network, so that callers should ask for many ranges at once."""
+    advice = "Restore the original file, or call load_tokens again to read the new content."
+    """The last sentence of the error about a changed file. The code that opens a file may replace it."""
 
     @staticmethod
     def fill(requests: Sequence[ReadRequest]) -> None:
-        """Serves requests, all for files of this kind, as concurrently as the kind allows."""
+        """Serves requests for files of this class, concurrently where that helps."""
         raise NotImplementedError
 
     def check(self) -> None:
-        """Raises `DataError` if the file has changed. Does nothing where each read finds that out."""
+        """Raises `DataError` if the file has changed. It does nothing where every read checks that itself."""
 
     def read(self, offset: int, count: int) -> bytes:
-        """`count` bytes from `offset`, or as many as there are."""
+        """Returns `count` bytes from `offset`, or fewer if the file ends."""
         target = bytearray(max(0, min(count, self.size - offset)))
         if target:
             self.fill([ReadRequest(self, offset, memoryview(target))])
         return bytes(target)
 
-    def changed(self, how: str) -> DataError:
-        return DataError(
-            f"{self.name} changed after it was opened: {how}. Put the original back, or call load_tokens "
-            "again to read the new content"
-        )
+    def changed(self, how: str) -> FileChangedError:
+        """Returns the error to raise when the file is no longer the version that was opened."""
+        error = FileChangedError(f"{self.name} changed after it was opened: {how}. {self.advice}")
+        error.name = self.name
+        return error
 
 
 def fill(requests: Iterable[ReadRequest]) -> None:
-    """Serves requests for files of any kinds."""
-    by_kind = defaultdict(list)
+    """Serves requests for files of any classes."""
+    by_class = defaultdict(list)
     for request in requests:
-        by_kind[type(request.file).fill].append(request)
-    for serve, group in by_kind.items():
+        by_class[type(request.file).fill].append(request)
+    for serve, group in by_class.items():
         serve(group)
 
 
+class Extent(NamedTuple):
+    """An array of `length` numbers of `dtype`, stored contiguously in `file` from byte `offset`."""
+
+    file: File
+    offset: int
+    length: int
+    dtype: np.dtype
+
+    def request(self, start: int, target: np.ndarray) -> ReadRequest:
+        """Returns a request to fill `target`, a contiguous array of this dtype, from index `start`."""
+        return ReadRequest(self.file, self.offset + start * self.dtype.itemsize, target.view(np.uint8).data)
+
+    def read(self, start: int, stop: int) -> np.ndarray:
+        """Returns the numbers from `start` to `stop`."""
+        numbers = np.empty(stop - start, self.dtype)
+        if stop > start:
+            self.file.fill([self.request(start, numbers)])
+        return numbers
+
+
 class FileStream(io.RawIOBase):
-    """A file as a stream that can seek."""
+    """A seekable binary stream over a `File`."""
 
     def __init__(self, file: File) -> None:
         self._file, self._position = file, 0
@@ -96,7 +127,11 @@ class FileStream(io.RawIOBase):
 
 
 class LocalFile(File):
-    """A regular file, known by its absolute path, size, modification time and inode."""
+    """A regular file on a disk or a mount, identified by its absolute path, size, modification time and inode.
+
+    A file on a FUSE or network mount is `remote`. It is never memory-mapped, because a page fault would block
+    its thread while that holds the GIL, and an I/O error would kill the process with SIGBUS.
+    """
 
     def __init__(self, path: str, name: str | None = None) -> None:
         self.path = path
@@ -105,30 +140,31 @@ class LocalFile(File):
         try:
             status = os.fstat(descriptor)
             if not stat.S_ISREG(status.st_mode):
-                raise DataError(f"{self.name} is not a regular file. Save the ids to a file and pass that")
+                raise DataError(f"{self.name} is not a regular file. Save the data to a file and pass that.")
             self.size, self._modified, self._inode = _version(status)
-            self._head = _checksum_head(descriptor)
+            self.remote = mounts.is_network(descriptor)
+            self._head_checksum = self._checksum_head(descriptor)
         finally:
             os.close(descriptor)
 
     def open(self) -> int:
-        """A descriptor, for the caller to verify and close."""
+        """Returns a descriptor, which the caller must `verify` and close."""
         try:
             return os.open(self.path, os.O_RDONLY | os.O_NONBLOCK)
         except (FileNotFoundError, NotADirectoryError):
-            raise self.changed("it is no longer there") from None
+            raise self.changed("it no longer exists") from None
 
     def verify(self, descriptor: int) -> None:
-        """Raises `DataError` unless `descriptor` is this version of the file."""
+        """Raises `DataError` unless `descriptor` refers to this version of the file."""
         status = os.fstat(descriptor)
         if status.st_size != self.size:
             raise self.changed(f"it had {self.size:,} bytes and now has {status.st_size:,}")
         if status.st_mtime_ns != self._modified:
             raise self.changed("its modification time is different")
         if status.st_ino != self._inode:
-            # Mounted buckets, which have no device, number the same file anew from time to time.
-            if os.major(status.st_dev) or _checksum_head(descriptor) != self._head:
-                raise self.changed("another file has taken its place")
+            # A filesystem without a block device, such as a mounted bucket, may give one file a new inode.
+            if os.major(status.st_dev) or self._checksum_head(descriptor) != self._head_checksum:
+                raise self.changed("it was replaced by another file")
             self._inode = status.st_ino
 
     def check(self) -> None:
@@ -137,77 +173,100 @@ class LocalFile(File):
                 return
         except (FileNotFoundError, NotADirectoryError):
             pass
-        self._read_each([], _read_fully)
+        self._read_all([])  # This finds out what is different.
 
     def read(self, offset: int, count: int) -> bytes:
         if not 0 < count <= HEAD_BYTES:
             return super().read(offset, count)
-        descriptor = self.open()  # The short way, for the headers of thousands of shards.
+        descriptor = self.open()  # A fast path, for the headers of thousands of shards.
         try:
-            data = os.pread(descriptor, count, offset)
+            data = bytearray(max(0, min(count, self.size - offset)))
+            complete = self._read_fully(descriptor, offset, memoryview(data))
             self.verify(descriptor)
         finally:
             os.close(descriptor)
-        return data if len(data) == min(count, self.size - offset) else super().read(offset, count)
+        return bytes(data) if complete else super().read(offset, count)
 
-    def _read_each(
-        self, requests: list[ReadRequest], read: Callable[[int, ReadRequest], bool]
+    @staticmethod
+    def fill(requests: Sequence[ReadRequest]) -> None:
+        on_disk: dict[LocalFile, list[ReadRequest]] = defaultdict(list)
+        on_mount: dict[LocalFile, list[ReadRequest]] = defaultdict(list)
+        for request in requests:
+            (on_mount if request.file.remote else on_disk)[cast(LocalFile, request.file)].append(request)
+        if len(requests) > 2:  # Ask the disk for every missing page before waiting for the first.
+            on_disk = {file: file._try_each(group, _read_or_prefetch) for file, group in on_disk.items()}
+        for file, group in on_disk.items():
+            if group:
+                file._read_all(group)
+        if on_mount:
+            LocalFile._read_in_threads(on_mount)
+
+    @staticmethod
+    def _read_in_threads(groups: dict["LocalFile", list[ReadRequest]]) -> None:
+        """Spreads the reads over threads. Each has its own descriptor, as a mount may serialize reads on one."""
+        tasks = []
+        for file, group in groups.items():
+            parts = [
+                ReadRequest(file, offset + at, target[at : at + _MOUNT_READ])
+                for _, offset, target in group
+                for at in range(0, len(target), _MOUNT_READ)
+            ]
+            count = min(len(parts), -(-mounts.READ_THREADS // len(groups)))
+            tasks += [partial(file._read_all, parts[first::count]) for first in range(count)]
+        mounts.run_in_threads(tasks)
+
+    def _read_all(self, requests: list[ReadRequest]) -> None:
+        if self._try_each(requests, self._read_fully):
+            raise self.changed(f"it now has fewer than {self.size:,} bytes")
+
+    def _try_each(
+        self, requests: list[ReadRequest], read: Callable[[int, int, memoryview], bool]
     ) -> list[ReadRequest]:
-        """Applies `read` under one descriptor, and returns the requests that it did not finish."""
+        """Calls `read` for each request with one descriptor, and returns the requests that it did not finish."""
         descriptor = self.open()
         try:
             if requests and len(requests[0].target) < _LONG_READ:
-                _advise(descriptor, 0, 0, "RANDOM")
-            unfinished = [request for request in requests if not read(descriptor, request)]
-            self.verify(descriptor)  # Afterwards, so that a write during the reads is seen too.
+                _fadvise(descriptor, 0, 0, "RANDOM")
+            unfinished = [each for each in requests if not read(descriptor, each.offset, each.target)]
+            self.verify(descriptor)  # Verifying afterwards also detects a write during the reads.
             return unfinished
         finally:
             os.close(descriptor)
 
-    @staticmethod
-    def fill(requests: Sequence[ReadRequest]) -> None:
-        groups: dict[LocalFile, list[ReadRequest]] = defaultdict(list)
-        for request in requests:
-            groups[cast(LocalFile, request.file)].append(request)
-        if len(requests) > 2:
-            # Every miss is on its way from the disk before the first one is waited for.
-            groups = {file: file._read_each(group, _read_or_order) for file, group in groups.items()}
-        for file, group in groups.items():
-            if group and file._read_each(group, _read_fully):
-                raise file.changed(f"it ends before its {file.size:,} bytes")
+    def _read_fully(self, descriptor: int, offset: int, target: memoryview) -> bool:
+        """Fills `target`, and returns False if the file ends first."""
+        try:
+            while target and (count := os.preadv(descriptor, [target[: 1 << 30]], offset)):
+                offset, target = offset + count, target[count:]
+        except OSError as error:
+            raise OSError(error.errno, error.strerror, self.name) from None
+        return not target
+
+    def _checksum_head(self, descriptor: int) -> int:
+        _fadvise(descriptor, 0, 0, "RANDOM")
+        head = memoryview(bytearray(min(self.size, HEAD_BYTES)))
+        self._read_fully(descriptor, 0, head)
+        return zlib.crc32(head)
 
 
-def _checksum_head(descriptor: int) -> int:
-    _advise(descriptor, 0, 0, "RANDOM")
-    return zlib.crc32(os.pread(descriptor, HEAD_BYTES, 0))
-
-
-def _advise(descriptor: int, offset: int, count: int, advice: str) -> None:
+def _fadvise(descriptor: int, offset: int, count: int, advice: str) -> None:
     if hasattr(os, "posix_fadvise"):
         os.posix_fadvise(descriptor, offset, count, getattr(os, f"POSIX_FADV_{advice}"))
 
 
-def _read_or_order(descriptor: int, request: ReadRequest) -> bool:
-    """Reads what the page cache holds, or tells the kernel to fetch it."""
-    _, offset, target = request
+def _read_or_prefetch(descriptor: int, offset: int, target: memoryview) -> bool:
+    """Fills `target` if the page cache has its bytes. Otherwise tells the kernel to fetch them, and returns False."""
     try:
         if os.preadv(descriptor, [target], offset, os.RWF_NOWAIT) == len(target):
             return True
-    except (OSError, AttributeError):  # A miss, or a system that cannot tell. A real fault will come again.
+    except (OSError, AttributeError):  # A miss, or no RWF_NOWAIT. A real error recurs in the blocking read.
         pass
-    _advise(descriptor, offset, len(target), "WILLNEED")
+    _fadvise(descriptor, offset, len(target), "WILLNEED")
     return False
 
 
-def _read_fully(descriptor: int, request: ReadRequest) -> bool:
-    _, offset, target = request
-    while target and (count := os.preadv(descriptor, [target[: 1 << 30]], offset)):
-        offset, target = offset + count, target[count:]
-    return not target
-
-
 class MemoryFile(File):
-    """A contiguous array that stands in for a file."""
+    """A contiguous array that is read as if it were a file."""
 
     name = ""
 
@@ -224,7 +283,7 @@ class MemoryFile(File):
 
 
 class DecodedFile(MemoryFile):
-    """The array that `decode` makes of `source`. It pickles without the array, and decodes again."""
+    """The array that `decode` makes from `source`. It pickles without the array, and then decodes again."""
 
     def __init__(self, source: File, decode: Callable[[File], np.ndarray]) -> None:
         self.source, self._decode = source, decode
@@ -241,25 +300,6 @@ class DecodedFile(MemoryFile):
         return {key: value for key, value in vars(self).items() if key != "array"}
 
 
-class Extent(NamedTuple):
-    """`length` numbers of `dtype`, side by side in `file` from byte `offset`."""
-
-    file: File
-    offset: int
-    length: int
-    dtype: np.dtype
-
-    def request(self, start: int, target: np.ndarray) -> ReadRequest:
-        """Asks for `target`, a contiguous array of this dtype, to be filled from number `start`."""
-        return ReadRequest(self.file, self.offset + start * self.dtype.itemsize, target.view(np.uint8).data)
-
-    def read(self, start: int, stop: int) -> np.ndarray:
-        """The numbers from `start` to `stop`."""
-        numbers = np.empty(stop - start, self.dtype)
-        if stop > start:
-            self.file.fill([self.request(start, numbers)])
-        return numbers
-
-
 EDGE = HEAD_BYTES  # FORWARDER
 Request = ReadRequest  # FORWARDER
+Stream = FileStream  # FORWARDER

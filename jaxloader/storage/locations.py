@@ -1,4 +1,4 @@
-"""A file or folder, on a disk or behind a URL. The rest of the package reaches storage through this."""
+"""The path or URL of a file or folder. The rest of the package reaches all storage through `Location`."""
 
 import contextlib
 import glob
@@ -11,20 +11,23 @@ from functools import cached_property, lru_cache
 from typing import IO, NamedTuple, Self
 
 from jaxloader.errors import DataError
-from jaxloader.storage import atomic_write
+from jaxloader.storage import atomic_write, mounts
 from jaxloader.storage.files import File, LocalFile
+
+_URL = re.compile(r"[A-Za-z][A-Za-z0-9+.-]+(://|::)")
+_NUMBER = re.compile(r"([0-9]+)")
 
 
 class FileInfo(NamedTuple):
-    """What a disk or a server says of a file."""
+    """What a filesystem or a server reports about a file."""
 
     size: int
     version: str | None
-    """Changes whenever the content does. None if the server tells none."""
+    """A value that changes whenever the content does, or None if the server reports none."""
     ranges: bool = True
-    """False if the server sends the whole file, whatever is asked for."""
+    """Whether the server supports range requests. If not, it always sends the whole file."""
     page: bool = False
-    """Whether it is a web page, which some servers send in place of "not found"."""
+    """Whether the file is an HTML page. Some servers send one instead of the status "not found"."""
 
 
 class Listing(NamedTuple):
@@ -35,29 +38,31 @@ class Listing(NamedTuple):
 
 
 class LookupCache(NamedTuple):
-    """The answers that have been given, by path."""
+    """The results of earlier lookups, by path."""
 
     listings: dict[str, Listing | None]
-    info: dict[str, FileInfo | None]
+    infos: dict[str, FileInfo | None]
 
 
 @dataclass(unsafe_hash=True, repr=False)
 class Location:
-    """A place on this machine's disks. Its subclass `remote.urls.Url` does the same behind a URL.
+    """A local path, which need not exist. The subclass `RemoteLocation` has the same methods for a URL.
 
-    It need not exist. It hashes and pickles, and its `str` is as the user typed it, but for secrets.
+    It is hashable and it pickles. Its `str` is what the user typed, without any secrets.
     """
 
     path: str
     """An absolute path, or a URL without secrets."""
     typed: str = field(compare=False)
-    seen: LookupCache | None = field(compare=False)
+    lookups: LookupCache | None = field(compare=False)
+    """If this is None, every lookup goes to the filesystem or the server."""
 
     remote = False
+    """Whether this is a URL."""
     is_http = False
-    """A web server lists nothing and takes no writes."""
+    """Whether this is on a web server, which cannot be listed or written to."""
     streamed = False
-    """Whether `file()` is read over the network, rather than from a disk or a whole copy on one."""
+    """Whether `file()` makes requests to a server, as opposed to reading a local file or a downloaded copy."""
 
     def __str__(self) -> str:
         return self.typed
@@ -73,11 +78,11 @@ class Location:
             f"{self.path.rstrip('/')}/{name}", f"{self.typed.rstrip('/')}/{name}".removeprefix("./")
         )
         if "/" not in name:
-            child.parent = self  # Working it out again would take a tenth of the time to open a shard.
+            child.parent = self  # Computing it again would take a tenth of the time to open a shard.
         return child
 
     def _at(self, path: str, typed: str) -> Self:
-        return type(self)(path, typed, self.seen)
+        return type(self)(path, typed, self.lookups)
 
     @property
     def name(self) -> str:
@@ -91,44 +96,49 @@ class Location:
 
     @property
     def real_path(self) -> str:
-        """`path` with links followed, to tell whether two locations are one."""
+        """The path with symbolic links resolved, to tell whether two locations are the same."""
         return self.path if self.remote else os.path.realpath(self.path)
+
+    @property
+    def slow(self) -> bool:
+        """Whether this is a URL or on a network mount, so that files are best opened many at a time."""
+        return self.remote or mounts.is_network(self.path)
 
     facts = property(lambda self: self.info)  # FORWARDER: facts -> info
     on_the_web = property(lambda self: self.is_http)  # FORWARDER: on_the_web -> is_http
     draft = property(lambda self: self.temporary_file)  # FORWARDER: draft -> temporary_file
 
-    # Looking
+    # Looking up
 
     def info(self) -> FileInfo:
-        """The size and version of this file. Raises `FileNotFoundError` if there is none."""
-        if os.path.isdir(self.path):
-            raise self.absent()
+        """Returns the size and version of this file, or raises `FileNotFoundError`."""
         try:
             status = os.stat(self.path)
         except (FileNotFoundError, NotADirectoryError):
-            raise self.absent() from None
+            raise self._not_found() from None
+        if stat.S_ISDIR(status.st_mode):
+            raise self._not_found()
         if not stat.S_ISREG(status.st_mode):
             raise DataError(
                 f"{self.path} is a pipe or a device, which cannot be read twice. Save it to a file."
             )
-        # No program can set ctime, so it shows an edit that kept the size and put the date back.
+        # No program can set ctime, so it reveals an edit that kept the size and restored the modification time.
         return FileInfo(status.st_size, f"{status.st_mtime_ns} {status.st_ctime_ns}")
 
-    def absent(self) -> FileNotFoundError:
+    def _not_found(self) -> FileNotFoundError:
         return FileNotFoundError(f"There is no file at {self}.")
 
     def is_file(self) -> bool:
-        """A pipe or a link to nothing counts, so that it is reported rather than left out."""
+        """Returns whether this is a file. A pipe or a broken link counts, so that it is not silently skipped."""
         return self.exists() and not os.path.isdir(self.path)
 
     def exists(self) -> bool:
-        """Whether a new file cannot take this name."""
+        """Returns whether something has this name, so that a new file cannot take it."""
         return os.path.lexists(self.path)
 
     def has(self, name: str) -> bool:
-        """Whether this folder holds a file that may well be absent, such as a side file."""
-        if self.seen and (listing := self.seen.listings.get(self.path)):
+        """Returns whether this folder contains an optional file, such as the index of a token file."""
+        if self.lookups and (listing := self.lookups.listings.get(self.path)):
             return name in listing.files
         return self._has(name)
 
@@ -136,8 +146,11 @@ class Location:
         return (self / name).is_file()
 
     def listing(self, *, needed: bool = False) -> Listing | None:
-        """What this folder holds. None if there is none, or a server will not list it and it is not `needed`."""
-        listings = self.seen.listings if self.seen else {}
+        """Returns the content of this folder, or None if there is no such folder.
+
+        If a server denies permission to list, this returns None too, unless the listing is `needed`.
+        """
+        listings = self.lookups.listings if self.lookups else {}
         try:
             if self.path not in listings:
                 listings[self.path] = self._list()
@@ -148,42 +161,45 @@ class Location:
 
     def _list(self) -> Listing | None:
         with contextlib.suppress(FileNotFoundError, NotADirectoryError), os.scandir(self.path) as entries:
-            kinds = {entry.name: entry.is_dir() for entry in entries}
-            return Listing({name for name in kinds if not kinds[name]}, list(filter(kinds.get, kinds)))
+            is_folder = {entry.name: entry.is_dir() for entry in entries}
+            files = {name for name in is_folder if not is_folder[name]}
+            return Listing(files, [name for name in is_folder if is_folder[name]])
         return None
 
     def names(self) -> list[str]:
-        """The files and folders in this folder, which need not exist."""
+        """Returns the names of the files and folders in this folder, which need not exist."""
         if listing := self.listing(needed=True):
             return sorted([*listing.files, *listing.folders])
         if not self.is_http and (self.is_file() or (not self.remote and self.parent.is_file())):
-            raise NotADirectoryError(f"{self} is a file, or inside one, but must be a folder.")
+            raise NotADirectoryError(f"{self} must be a folder, but it or its parent is a file.")
         return []
 
     def is_glob(self) -> bool:
-        """Whether this holds a wildcard. A file may have such a name, so look for that first."""
-        return is_glob(self.typed)
+        """Returns whether this contains a wildcard. A real file may have such a name, so look for one first."""
+        return any(mark in self.typed for mark in "*?[")
 
     def glob(self) -> list[Self]:
-        """The files and folders that match, in natural order. As in a shell, no wildcard takes hidden names."""
+        """Returns the matching files and folders in natural order. Wildcards do not match hidden names."""
         found = {path.rstrip("/") for path in glob.glob(self.typed, recursive=True)}
-        return [self._at(absolute(path), path) for path in sorted(found, key=natural_key)]
+        return [self._at(absolute_path(path), path) for path in sorted(found, key=natural_key)]
 
     # Reading
 
     def file(self, size: int | None = None) -> File:
-        """This version of the file, to read by range.
+        """Opens the current version of the file, to read by range.
 
-        For a `streamed` file that is named after its content, `size` saves the request. Each read checks it.
+        Args:
+            size: The file's size, if it is known and the file is named after its content. For a `streamed`
+                file this saves a request, and every read checks the size instead.
         """
         return LocalFile(self.path)
 
     def open(self) -> IO[bytes]:
-        """The content as a stream that can seek. A remote read fails if the file has been replaced."""
+        """Opens the file as a seekable stream. For a URL, reading fails if the file has been replaced."""
         return open(self.path, "rb")
 
     def read(self) -> bytes | None:
-        """The whole content of a small file, or None if there is none."""
+        """Returns the whole content of a small file, or None if it does not exist."""
         with contextlib.suppress(FileNotFoundError, NotADirectoryError), self.open() as stream:
             return stream.read()
         return None
@@ -191,75 +207,67 @@ class Location:
     # Writing
 
     def temporary_file(self) -> contextlib.AbstractContextManager[IO[bytes]]:
-        """A file without a name, to fill and then `publish` in this folder. If not, it vanishes."""
-        return atomic_write.temporary_file(self.path)
+        """Opens a file without a name, to write and then `publish` in this folder. Otherwise it disappears."""
+        return atomic_write.temporary_file(None if self.remote else self.path)
 
-    def publish(self, draft: IO[bytes], *, replace: bool = True) -> None:
-        """Makes `draft` this file, whole or not at all."""
-        atomic_write.publish(draft, self.path, replace=replace)
+    def publish(self, file: IO[bytes], *, replace: bool = True) -> None:
+        """Atomically makes the content of a `temporary_file` appear at this location."""
+        atomic_write.publish(file, self.path, replace=replace)
 
     def write(self, data: bytes) -> None:
-        """Makes `data` this file, whole or not at all."""
-        with self.parent.temporary_file() as draft:
-            draft.write(data)
-            self.publish(draft)
+        """Atomically writes `data` to this file."""
+        with self.parent.temporary_file() as file:
+            file.write(data)
+            self.publish(file)
 
     def create(self, data: bytes) -> bool:
-        """Writes this file unless it exists, in one step, and says whether it now holds `data`."""
+        """Writes this file only if it does not exist, and returns whether it now contains `data`."""
         os.makedirs(self.parent.path, exist_ok=True)
         with contextlib.suppress(FileExistsError), open(self.path, "xb") as file:
             file.write(data)
         return self.read() == data
 
     def delete(self, names: Iterable[str]) -> None:
-        """Deletes those of these files in this folder that exist."""
+        """Deletes these files from this folder, and ignores those that do not exist."""
         for name in names:
             with contextlib.suppress(FileNotFoundError):
                 os.unlink((self / name).path)
 
 
 def require_file_name(file: Location) -> Location:
-    """`file`, unless it names a folder."""
+    """Returns `file`, or raises if it names a folder."""
     if str(file).endswith("/") or os.path.isdir(file.path):
-        raise IsADirectoryError(f"{file} is a folder. Name the file to write.")
+        raise IsADirectoryError(f"{file} is a folder. Pass the name of the file to write.")
     return file
 
 
-def absolute(path: str) -> str:
-    if ".." in path.split("/"):  # After a link, ".." is not what the text suggests.
+def absolute_path(path: str) -> str:
+    """Like `os.path.abspath`, but also correct where ".." follows a symbolic link."""
+    if ".." in path.split("/"):
         head, tail = os.path.split(path.rstrip("/"))
         path = os.path.join(os.path.realpath(head), tail)
     return os.path.abspath(path)
 
 
-_URL = re.compile(r"[A-Za-z][A-Za-z0-9+.-]+(://|::)")
-_NUMBER = re.compile(r"([0-9]+)")
+def is_url(path: object) -> bool:
+    """Returns whether `path` is a string that starts with a protocol, such as `s3://`."""
+    return isinstance(path, str) and "://" in path and _URL.match(path) is not None
 
 
 def natural_key(name: str) -> tuple[tuple[tuple[str | int, ...], ...], str]:
-    """Sorts paths folder by folder, with runs of digits as numbers, whatever the locale.
+    """A key that sorts paths folder by folder and compares digits as numbers, in any locale.
 
     >>> sorted(["part10.bin", "part2.bin"], key=natural_key)
     ['part2.bin', 'part10.bin']
     """
-    return tuple(map(_runs, name.split("/"))), name
+    return tuple(map(_split_numbers, name.split("/"))), name
 
 
 @lru_cache(64)
-def _runs(part: str) -> tuple[str | int, ...]:
-    runs = _NUMBER.split(part)
-    runs[1::2] = map(int, runs[1::2])
-    return tuple(runs)
-
-
-def is_url(path: object) -> bool:
-    """Whether `path` is text that begins with a protocol, such as `s3://`."""
-    return isinstance(path, str) and "://" in path and _URL.match(path) is not None
-
-
-def is_glob(path: str) -> bool:
-    """Whether `path` holds a wildcard."""
-    return any(mark in path for mark in "*?[")
+def _split_numbers(name: str) -> tuple[str | int, ...]:
+    parts = _NUMBER.split(name)
+    parts[1::2] = map(int, parts[1::2])
+    return tuple(parts)
 
 
 as_file = require_file_name  # FORWARDER

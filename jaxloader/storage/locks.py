@@ -1,4 +1,4 @@
-"""One writer for a folder at a time. The lock ends with its holder, however that dies."""
+"""Lets only one run write to a folder at a time. The lock is released even if that run is killed."""
 
 import contextlib
 import errno
@@ -14,17 +14,19 @@ from dataclasses import dataclass
 from jaxloader.storage.locations import Location
 
 UNFINISHED_NAME = "UNFINISHED"
-"""The file that marks a folder as held, or as left half written."""
-UNFINISHED_NOTICE = b"jaxloader has not finished writing this folder. Run the same command again to go on.\n"
+"""The file that marks a folder as locked, or as left incomplete."""
+UNFINISHED_NOTICE = (
+    b"jaxloader has not finished writing this folder. Run the same command again to continue.\n"
+)
 LEASE_NAME_PATTERN = UNFINISHED_NAME + r"\.lease-([0-9]+)"
 
 HEARTBEAT_SECONDS = 2.0
-_MISSED_BEATS = 5
+_MISSED_HEARTBEATS = 5
 
 
 @dataclass(frozen=True)
 class Lock:
-    """The right to write a folder. It pickles, so that workers can check it."""
+    """The right to write to a folder. It pickles, so that worker processes can check it."""
 
     folder: Location
     marker: bytes
@@ -34,7 +36,7 @@ class Lock:
         return (self.folder / UNFINISHED_NAME).read() == self.marker
 
     def check(self) -> None:
-        """Raises unless the folder is still ours."""
+        """Raises `OSError` if this run has lost the lock."""
         if not self.held:
             raise OSError(
                 f"{self.folder} is no longer held by this run: another run took it over, or its file "
@@ -45,13 +47,13 @@ class Lock:
 
 @contextlib.contextmanager
 def locked(folder: Location) -> Iterator[Lock]:
-    """Marks `folder` as unfinished and holds it. The mark stays until the holder deletes it."""
+    """Locks `folder` and marks it as unfinished. The marker file stays until the caller deletes it."""
     lock = Lock(folder, UNFINISHED_NOTICE + f"run {secrets.token_hex(16)}\n".encode())
     with _lease(lock) if folder.remote else _flock(lock, folder.path):
         yield lock
 
 
-def _taken(folder: Location) -> OSError:
+def _already_locked(folder: Location) -> OSError:
     return BlockingIOError(
         f"Another run is writing to {folder}. Wait until it ends, stop it, or choose another folder."
     )
@@ -64,29 +66,31 @@ def _flock(lock: Lock, folder: str) -> Iterator[None]:
     with open(os.open(path, os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW, 0o666), "r+b", buffering=0) as file:
         try:
             fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            # The last holder may have finished, and deleted the file, since it was opened.
+            # The previous run may have finished and deleted the file since we opened it.
             held = os.path.samestat(os.fstat(file.fileno()), os.stat(path))
         except (BlockingIOError, FileNotFoundError):
             held = False
         except OSError as error:
             if error.errno not in (errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP):
                 raise
-            # A filesystem without locks, such as Lustre mounted without them.
+            # This filesystem has no locks. Lustre can be mounted that way.
             with _lease(lock):
                 yield
             return
         if not held:
-            raise _taken(lock.folder)
+            raise _already_locked(lock.folder)
         file.write(lock.marker)
         file.truncate()
+        os.close(os.dup(file.fileno()))  # On a network mount, other machines see a write only after a close.
         yield
 
 
 @contextlib.contextmanager
 def _lease(lock: Lock) -> Iterator[None]:
-    """A bucket has no locks. Its holder keeps changing a lease, and one that stops changing has run out.
+    """Locks a folder where there is no `flock`, as in a bucket.
 
-    Leases are numbered and created exclusively, so of two runs that find the last one dead only one goes on.
+    The holder keeps rewriting a lease file, and a lease that stops changing has expired. Leases are numbered
+    and created exclusively, so if two runs find an expired lease, only one of them continues.
     """
     folder = lock.folder
     old = {
@@ -94,35 +98,35 @@ def _lease(lock: Lock) -> Iterator[None]:
         for name in folder.names()
         if (match := re.fullmatch(LEASE_NAME_PATTERN, name))
     }
-    if old and _beating(folder / old[max(old)]):
-        raise _taken(folder)
+    if old and _is_alive(folder / old[max(old)]):
+        raise _already_locked(folder)
     name = f"{UNFINISHED_NAME}.lease-{max(old, default=0) + 1}"
     if not (folder / name).create(lock.marker):
-        raise _taken(folder)
+        raise _already_locked(folder)
     stop = threading.Event()
 
-    def beat() -> None:
+    def renew() -> None:
         while not stop.wait(HEARTBEAT_SECONDS):
             with contextlib.suppress(OSError):
                 if lock.held:
                     (folder / name).write(lock.marker + secrets.token_hex(8).encode())
 
-    heart = threading.Thread(target=beat, name="jaxloader-lease", daemon=True)
-    heart.start()
+    heartbeat = threading.Thread(target=renew, name="jaxloader-lease", daemon=True)
+    heartbeat.start()
     try:
         (folder / UNFINISHED_NAME).write(lock.marker)
         folder.delete(old.values())
         yield
     finally:
         stop.set()
-        heart.join()
+        heartbeat.join()
         with contextlib.suppress(OSError):
             folder.delete([name])
 
 
-def _beating(lease: Location) -> bool:
+def _is_alive(lease: Location) -> bool:
     first = lease.read()
-    for _ in range(2 * _MISSED_BEATS):
+    for _ in range(2 * _MISSED_HEARTBEATS):
         time.sleep(HEARTBEAT_SECONDS / 2)
         if (now := lease.read()) != first:
             return now is not None

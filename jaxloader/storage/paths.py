@@ -1,4 +1,3 @@
 # ruff: noqa  # FORWARDER
 from jaxloader.storage.locations import natural_key as natural_key
 from jaxloader.storage.locations import is_url as is_url
-from jaxloader.storage.locations import is_glob as is_glob

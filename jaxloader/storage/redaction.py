@@ -1,4 +1,4 @@
-"""URLs and messages with their secrets taken out."""
+"""Removes secrets from URLs and error messages."""
 
 import os
 import re
@@ -10,17 +10,17 @@ _NOT_AZURE = "".join(f"(?<!{scheme}://)" for scheme in ("abfs", "abfss", "az", "
 _LOGIN = re.compile(rf"(?<=://)(?:{_NOT_AZURE}[^/\s]*|[^/\s:]*:(?![0-9]+/)\S*?)@")
 _QUERY = re.compile(r"(?<=\S)\?(?=[\w.%~-]+=)[^\s'\"]*")
 _WEB_QUERY = re.compile(r"(https?://[^\s?#]*)[?#][^\s'\"]*", re.IGNORECASE)
-# A token that a client has fetched by itself is in no option.
+# A client may fetch a token by itself, so that we cannot find it in the options.
 _AUTHORIZATION = re.compile(r"\b(Bearer |Basic |Credential=|Signature=)[\w.~+/=-]{8,}")
 _SECRET_OPTION = re.compile(
     r"key|secret|token|pass|auth|credential|sig|cookie|header|params|connection", re.I
 )
 _SECRET_VARIABLES = ("AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY", "AWS_SESSION_TOKEN")
-_SHORTEST_SECRET = 4  # Hiding every "a" or "1" would leave nothing to read.
+_SHORTEST_SECRET = 4  # Hiding every "a" or "1" would make a message unreadable.
 
 
 def redact_url(url: str) -> str:
-    """`url` without its login and its query string.
+    """Returns `url` without its login and its query string.
 
     >>> redact_url("https://me:password@example.org/train.bin?signature=abc")
     'https://example.org/train.bin'
@@ -29,9 +29,9 @@ def redact_url(url: str) -> str:
 
 
 def redact_message(message: str, url: str = "", storage_options: Mapping[str, object] | None = None) -> str:
-    """`message` without any URL's login or query, nor the keys in `url`, the options or the environment.
+    """Removes the logins and queries of URLs from `message`, and any key in `url`, the options or the environment.
 
-    Raise the result outside the `except` block: `from None` hides the original, but still carries it.
+    Raise the new error outside the `except` block. `from None` hides the original error, but keeps it attached.
     """
     secrets = {*_secrets(storage_options or {}), *(os.environ.get(name, "") for name in _SECRET_VARIABLES)}
     for login in _LOGIN.findall(url):
@@ -60,4 +60,4 @@ def _secrets(value: object, secret: bool = False) -> Iterator[str]:
     elif isinstance(value, str):
         yield from (login[:-1].split(":", 1)[-1] for login in _LOGIN.findall(value))
         if secret:
-            yield from (value, *value.split()[-1:])  # The token of "Bearer token", too.
+            yield from (value, *value.split()[-1:])  # Also hide the token in "Bearer token".

@@ -4,6 +4,7 @@ import os
 import socket
 import uuid
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 
@@ -35,7 +36,7 @@ def site(tmp_path):
 def server(site, monkeypatch):
     """Pauses before it are short, and no request is made twice for being slow, so that they can be counted."""
     monkeypatch.setattr(connection, "FIRST_PAUSE", 0.0001)
-    monkeypatch.setattr(concurrency, "FEWEST_TICKS", 10**9)
+    monkeypatch.setattr(concurrency, "MIN_SLOW_TICKS", 10**9)
     with serving(site.parent) as running:
         yield running
 
@@ -50,6 +51,21 @@ def remote(request, server, botocore_session):
     options = {"key": "DUMMYKEY12345", "secret": SECRET, "endpoint_url": server.url}
     options["client_kwargs"] = {"region_name": "us-east-1"}
     return Remote("s3://bucket", options | ({} if request.param == "s3" else {"config_kwargs": {}}))
+
+
+@pytest.fixture
+def pauses(monkeypatch):
+    """The pauses between attempts, at their longest, on a clock that only they move."""
+    taken = []
+
+    async def sleep(seconds):
+        taken.append(seconds)
+
+    monkeypatch.setattr(connection, "FIRST_PAUSE", 0.1)
+    monkeypatch.setattr(connection, "_jitter", SimpleNamespace(uniform=max))
+    monkeypatch.setattr(connection, "asyncio", SimpleNamespace(sleep=sleep))
+    monkeypatch.setattr(connection, "time", SimpleNamespace(monotonic=lambda: sum(taken)))
+    return taken
 
 
 @pytest.fixture(scope="session")

@@ -17,7 +17,7 @@ from tests.storage.samples import IDS, ROWS, rows
 
 
 def test_the_cache_downloads_each_version_once(server, site, remote, tmp_path, monkeypatch):
-    monkeypatch.setattr(files, "LARGEST_REQUEST", 30_000)
+    monkeypatch.setattr(files, "MAX_REQUEST_BYTES", 30_000)
     server.faults = iter([None, "cut", "short"] * 4)
     first = remote.open(cache_dir=tmp_path / "cache")
     server.always(None)
@@ -121,7 +121,7 @@ def test_on_a_full_disk_a_limited_cache_warns_and_a_whole_copy_fails(server, tmp
     try:
         with pytest.raises(OSError, match=f"in {cache}. Make room"):
             load_tokens(url, cache_dir=cache)
-        with pytest.warns(UserWarning, match="cannot keep more.*cache_limit") as said:
+        with pytest.warns(UserWarning, match="cannot store more.*cache_limit") as said:
             corpus = load_tokens(url, cache_dir=cache, cache_limit=10**6)
             read = [corpus[:], corpus[:]]
     finally:

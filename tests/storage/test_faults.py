@@ -1,12 +1,12 @@
 """A server that misbehaves gives the right ids or an error, however it is spoken to."""
 
+import datetime
 import email.utils
 import gzip
 import itertools
 import os
 import pickle
 import time
-from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -115,21 +115,6 @@ def test_a_gz_file_that_is_served_with_that_encoding_comes_as_it_is_stored(serve
     assert locate(f"{remote.url}/a.jsonl.gz", remote.storage_options).read() == stored
 
 
-@pytest.fixture
-def pauses(monkeypatch):
-    """The pauses between attempts, at their longest, on a clock that only they move."""
-    taken = []
-
-    async def sleep(seconds):
-        taken.append(seconds)
-
-    monkeypatch.setattr(connection, "FIRST_PAUSE", 0.1)
-    monkeypatch.setattr(connection, "_jitter", SimpleNamespace(uniform=max))
-    monkeypatch.setattr(connection, "asyncio", SimpleNamespace(sleep=sleep))
-    monkeypatch.setattr(connection, "time", SimpleNamespace(monotonic=lambda: sum(taken)))
-    return taken
-
-
 def test_pauses_between_attempts_double_and_only_one_layer_retries(server, remote, pauses):
     remote.open()
     server.always(500)
@@ -176,8 +161,8 @@ def test_a_listing_of_gcs_is_retried_by_us_alone(server, pauses):
 
 
 def test_a_stalled_connection_times_out(server, remote, monkeypatch):
-    monkeypatch.setattr(http, "SILENCE", 0.1)
-    monkeypatch.setattr(connection, "ATTEMPTS", 2)
+    monkeypatch.setattr(http, "TIMEOUT_SECONDS", 0.1)
+    monkeypatch.setattr(connection, "MAX_ATTEMPTS", 2)
     server.always("stall")
     with pytest.raises(OSError, match=r"(?i)a\.bin.*timeout"):
         remote.open()
@@ -185,8 +170,8 @@ def test_a_stalled_connection_times_out(server, remote, monkeypatch):
 
 def test_a_slow_answer_among_quick_ones_is_asked_for_again(server, remote, monkeypatch):
     corpus = remote.open()
-    monkeypatch.setattr(concurrency, "FEWEST_TICKS", 3)
-    monkeypatch.setattr(connection, "ATTEMPTS", 1)  # So that a timeout cannot be what saves it.
+    monkeypatch.setattr(concurrency, "MIN_SLOW_TICKS", 3)
+    monkeypatch.setattr(connection, "MAX_ATTEMPTS", 1)  # So that a timeout cannot be what saves it.
     server.faults = iter([None] * 20 + ["stall"])
     server.requests.clear()
     assert np.array_equal(rows(corpus), ROWS)
@@ -195,7 +180,7 @@ def test_a_slow_answer_among_quick_ones_is_asked_for_again(server, remote, monke
 
 def test_a_server_that_turns_slow_for_all_gets_little_more_to_do(server, monkeypatch):
     corpus = load_tokens(f"{server.url}/bucket/a.bin")
-    monkeypatch.setattr(concurrency, "FEWEST_TICKS", 3)
+    monkeypatch.setattr(concurrency, "MIN_SLOW_TICKS", 3)
     server.faults = itertools.chain([None] * 4, itertools.repeat("late"))
     server.requests.clear()
     assert np.array_equal(rows(corpus), ROWS)
@@ -236,3 +221,22 @@ def test_an_object_that_changes_raises_at_once(site, remote, change):
     for each in (corpus, pickle.loads(pickle.dumps(corpus))):
         with pytest.raises(DataError, match="changed"):
             rows(each)
+
+
+@pytest.mark.parametrize("moment", ["opening", "reading", "listing"])
+def test_a_failed_refresh_of_a_google_token_is_retried(server, pauses, moment):
+    from google.oauth2.credentials import Credentials
+
+    valid, expired = datetime.datetime(2999, 1, 1), datetime.datetime(2000, 1, 1)
+    client = {"token_uri": f"{server.url}/token", "client_id": "dummy", "client_secret": "dummy"}
+    token = Credentials("old", refresh_token="dummy", expiry=valid, **client)
+    file = locate("gs://bucket/a.bin", {"token": token, "endpoint_url": server.url})
+    opened = file.file()
+    use = {"opening": file.info, "reading": lambda: opened.read(0, 2), "listing": file.parent.listing}[moment]
+    token.expiry, server.faults = expired, iter([400] * 8)
+    use()
+    assert server.requests.count("/token") == 9 and "Bearer renewed" in server.authorizations
+    token.expiry = expired
+    server.always(400)
+    with pytest.raises(PermissionError, match="token could not be refreshed"):
+        file.info()

@@ -55,7 +55,7 @@ def test_from_bucket_to_bucket_gives_the_bytes_of_a_local_run(bucket, source, tm
     url = bucket.url
     if pattern:  # Large files are read by range, and sent from disk.
         monkeypatch.setattr("jaxloader.prepare.inputs._FETCHED_WHOLE", 0)
-        monkeypatch.setattr(urls, "BUFFER", 3000)
+        monkeypatch.setattr(urls, "BUFFER_BYTES", 3000)
     bucket.filesystem.put(f"{source}/", f"{url}/in", recursive=True)
     run = functools.partial(
         jl.tokenize, tokenizer="bytes", shard_size=4000, storage_options=bucket.storage_options

@@ -50,7 +50,7 @@ def test_rows_in_order_take_one_request(server, remote):
 
 
 def test_a_large_remote_index_is_not_downloaded(server, site, monkeypatch):
-    monkeypatch.setattr(index, "MOST_HELD_REMOTE", 0)
+    monkeypatch.setattr(index, "MAX_REMOTE_ENDS_IN_MEMORY", 0)
     path = write("megatron", site / "m", IDS, list(range(1, 100_001)))
     corpus = load_tokens(f"{server.url}/bucket/m")
     assert store_of(corpus).boundaries(np.array([70_000]), 4)[1].tolist() == [1, 2, 3]
@@ -66,7 +66,7 @@ def test_a_server_that_ignores_ranges_serves_small_files_and_large_ones_need_a_c
     server.requests.clear()
     assert np.array_equal(rows(corpus), ROWS)
     assert len(server.requests) == 1
-    monkeypatch.setattr(files, "MOST_SKIPPED", 1000)
+    monkeypatch.setattr(files, "MAX_BYTES_WITHOUT_RANGES", 1000)
     with pytest.raises(DataError, match="without cache_limit"):
         load_tokens(url, cache_dir=tmp_path / "cache", cache_limit=10**6)
     with pytest.raises(DataError, match="cache_dir="):
@@ -190,17 +190,6 @@ def test_local_rows_beside_remote_ones_are_still_gathered_from_their_maps(
     server.requests.clear()
     assert np.array_equal(store.windows(STARTS, 65), ROWS)
     assert len(server.requests) == ((STARTS >= 30_000) & (STARTS < 60_000)).sum()
-
-
-@pytest.mark.slow
-def test_a_row_from_the_hub_takes_only_its_own_bytes(server):
-    corpus = load_tokens(
-        "hf://datasets/org/bucket/a.bin", storage_options={"endpoint": server.url, "token": False}
-    )
-    server.sent = 0
-    server.requests.clear()
-    assert np.array_equal(corpus[100:165], IDS[100:165])
-    assert (server.sent, len(server.requests)) == (130, 1)
 
 
 def test_http_proxy_is_followed(site, server, remote, monkeypatch):

@@ -1,6 +1,6 @@
 """A server on loopback that serves a folder, and misbehaves on request.
 
-It speaks plain HTTP, which passes for S3's reads, and as much of GCS and of the Hugging Face hub as reading
+It speaks plain HTTP, which passes for S3's reads, and as much of GCS and of the Hugging Face Hub as reading
 takes. It lists no bucket.
 """
 
@@ -42,7 +42,16 @@ class Server(ThreadingHTTPServer):
         """Content that has been replaced, by version."""
         self.requests, self.sent, self.busy, self.busiest = [], 0, 0, 0
         self.authorizations = set()
+        self.downloads, self.link_number = None, 0
+        """If set, `/resolve/` redirects to a signed link on that server. Raising its number expires its links."""
+        self.gated = None
+        """The start of the paths that answer as for a gated repository."""
+        self.retry_header = "Retry-After"
         self.lock, self.closing = threading.Lock(), threading.Event()
+
+    @property
+    def signature(self):
+        return f"link={self.link_number}&name=UTF-8%27%27a%2Fb%7E&Signature=hush%2Bhush"
 
     def always(self, fault):
         self.faults = itertools.repeat(fault)
@@ -66,10 +75,12 @@ class Handler(BaseHTTPRequestHandler):
         server.closing.wait({"stall": 600, "late": 0.3}.get(fault, server.delay))
         with server.lock:
             server.busy -= 1
+        if self.command == "POST":
+            self.body = self.rfile.read(int(self.headers["Content-Length"])).decode()
         if fault in ("drop", "stall"):
             self.close_connection = True
         elif isinstance(fault, int):
-            wait = {"Retry-After": server.retry_after} if server.retry_after else {}
+            wait = {server.retry_header: server.retry_after} if server.retry_after else {}
             self.answer(fault, b"", wait, reason=f"No {self.path} {self.headers.get('Authorization')}")
         elif fault == "slow down":
             self.answer(503, b"<Error><Code>SlowDown</Code><Message>Less, please.</Message></Error>")
@@ -91,10 +102,21 @@ class Handler(BaseHTTPRequestHandler):
     def route(self, fault):
         server, parts = self.server, urlsplit(self.path)
         query, gcs = dict(parse_qsl(parts.query)), _GCS.fullmatch(parts.path)
+        if server.gated and parts.path.startswith(server.gated):
+            return self.answer(403, b"", {"X-Error-Code": "GatedRepo"})
+        if parts.path == "/token":
+            return self.answer(200, b'{"access_token": "renewed", "expires_in": 3600}')
         if parts.path.startswith("/api/"):
             return self.describe_repository(parts.path)
         name = f"{gcs[2]}/{gcs[3]}" if gcs else re.sub("/datasets/org/(.*)/resolve/main", r"\1", parts.path)
         file = server.folder / unquote(name).lstrip("/")
+        if server.downloads and "/resolve/" in parts.path and file.is_file():
+            link = f"{server.downloads.url}/{name}?{server.downloads.signature}"
+            return self.answer(
+                302, b"Found", {"Location": link, "X-Linked-Etag": version_of(file.read_bytes())}
+            )
+        if "link" in query and parts.query != server.signature:
+            return self.answer(403, b"")
         if server.query not in (None, parts.query) or (fault == "no links" and "Signature" in parts.query):
             return self.answer(403, b"")
         if parts.path.endswith("/o") or "list-type" in query:
@@ -129,8 +151,7 @@ class Handler(BaseHTTPRequestHandler):
             for file in (self.server.folder / name).iterdir()
         ]
         if self.command == "POST":
-            asked = self.rfile.read(int(self.headers["Content-Length"])).decode()
-            files = [file for file in files if re.search(rf"{file['path']}(?![.\w])", asked)]
+            files = [file for file in files if re.search(rf"{file['path']}(?![.\w])", self.body)]
         self.answer(200, json.dumps(files if tree else {"id": f"org/{name}"}).encode())
 
     do_POST = do_GET

@@ -1,1 +1,1 @@
-"""Token files in buckets and on web servers, through fsspec."""
+"""Files in buckets, on web servers and on the Hugging Face Hub, through fsspec."""

@@ -1,4 +1,4 @@
-"""Google Cloud Storage. gcsfs finds the credentials, lists and writes; a read is one GET of one generation."""
+"""Google Cloud Storage. gcsfs finds the credentials, lists and writes. Each read is one GET of one generation."""
 
 import functools
 import json
@@ -9,7 +9,7 @@ from urllib.parse import quote
 from jaxloader.storage.locations import FileInfo
 from jaxloader.storage.remote import http
 from jaxloader.storage.remote.driver import Address, Driver, Response, Settings
-from jaxloader.storage.remote.errors import error_for_status
+from jaxloader.storage.remote.errors import TokenRefreshError, error_for_status
 
 if TYPE_CHECKING:
     import aiohttp
@@ -23,35 +23,35 @@ class GcsDriver(Driver):
         session = {**http.proxy_settings(), **(options.get("session_kwargs") or {})}
         super().__init__(url, {**options, "session_kwargs": session})
         filesystem = self.filesystem
-        if options.get("requests_timeout") is None:  # Older releases of gcsfs would wait for ever.
+        if options.get("requests_timeout") is None:  # Older releases of gcsfs would wait forever.
             filesystem.requests_timeout = session.get("timeout") or http.timeout()
         self._payer = filesystem._get_params({}).get("userProject")
-        # Only we retry. gcsfs has no setting for that, but wraps the one method that makes requests.
-        if once := getattr(filesystem._request, "__wrapped__", None):
-            filesystem._request = types.MethodType(once, filesystem)
+        # Only we retry. gcsfs has no setting for that, so we remove its decorator from the method that requests.
+        if single_attempt := getattr(filesystem._request, "__wrapped__", None):
+            filesystem._request = types.MethodType(single_attempt, filesystem)
 
     async def call(self, method: str, *args: object, **options: object) -> Any:
         try:
             return await super().call(method, *args, **options)
         except Exception as error:
-            raise _reworded(error) from None
+            raise _translated(error) from None
 
     async def info(self, address: Address) -> FileInfo | None:
-        # `info` would list the bucket as well, which costs ten times a read and takes another permission.
+        # gcsfs's `info` also lists the bucket, which costs ten times as much and needs another permission.
         if not address.path.partition("/")[2]:
             return None
         async with await self._send(address, {"Accept-Encoding": "identity"}, media=False) as reply:
             body = await reply.read()
         try:
-            stated = json.loads(body)
-            info = FileInfo(int(stated["size"]), stated.get("generation"))
+            metadata = json.loads(body)
+            info = FileInfo(int(metadata["size"]), metadata.get("generation"))
         except (ValueError, LookupError, TypeError):
-            raise ConnectionError("the server's answer does not describe an object") from None
-        http.refuse_encoded(stated.get("contentEncoding"), address.path)
+            raise ConnectionError("the server's response does not describe an object") from None
+        http.check_encoding(metadata.get("contentEncoding"), address.path)
         return info
 
     async def get(self, address: Address, version: str | None, start: int, stop: int) -> Response:
-        # Unless gzip is accepted, GCS unpacks an object that is stored so, and sends all of it.
+        # Unless we accept gzip, GCS decompresses an object that is stored with that encoding, and sends all of it.
         headers = {**http.range_header(start, stop), "Accept-Encoding": "gzip"}
         reply = await self._send(Address(address.path, address.pinned or version), headers, media=True)
         return http.parse_response(
@@ -65,12 +65,11 @@ class GcsDriver(Driver):
         try:
             filesystem.credentials.apply(headers)
         except Exception as error:
-            raise _reworded(error) from None
-        url = _url(filesystem._location, address, media, self._payer)
+            raise _translated(error) from None
         return await http.send(
             await filesystem._set_session(),
-            url,
-            busy=True,
+            _url(filesystem._location, address, media, self._payer),
+            throttles_with_503=True,
             headers=headers,
             timeout=filesystem.requests_timeout,
         )
@@ -78,7 +77,7 @@ class GcsDriver(Driver):
 
 @functools.lru_cache(4096)
 def _url(endpoint: str, address: Address, media: bool, payer: str | None) -> object:
-    """Of an object's content, or of its description."""
+    """Returns the URL of an object's content if `media` is true, and otherwise of its metadata."""
     import yarl
 
     bucket, _, key = address.path.partition("/")
@@ -87,7 +86,17 @@ def _url(endpoint: str, address: Address, media: bool, payer: str | None) -> obj
     return yarl.URL(endpoint + path, encoded=True).with_query({k: v for k, v in query.items() if v})
 
 
-def _reworded(error: Exception) -> Exception:
-    """An error of gcsfs's, as the kind that its status has."""
+def _translated(error: Exception) -> Exception:
+    """Translates an error of gcsfs into the one that we raise for its HTTP status."""
+    from google.auth.exceptions import RefreshError
+
+    # gcsfs reports a failed refresh as status 401, and keeps the real error as the cause.
+    for each in (error, error.__cause__):
+        if isinstance(each, RefreshError):
+            return TokenRefreshError(
+                f"the access token could not be refreshed ({each.args[0] if each.args else ''})"
+            )
     status = 403 if str(error).startswith("Forbidden") else getattr(error, "code", None)
-    return error_for_status(status, f"({error})", busy=True) if isinstance(status, int) else error
+    return (
+        error_for_status(status, f"({error})", throttles_with_503=True) if isinstance(status, int) else error
+    )

@@ -1,4 +1,4 @@
-"""A file or folder in a bucket or on a web server."""
+"""Locations behind URLs: in a bucket, on a web server or on the Hugging Face Hub."""
 
 import contextlib
 import io
@@ -9,7 +9,7 @@ from collections.abc import Awaitable, Callable, Iterable
 from dataclasses import dataclass, field
 from functools import partial
 from typing import IO, Self, TypeVar
-from urllib.parse import SplitResult, quote, urlsplit
+from urllib.parse import SplitResult, urlsplit
 
 from jaxloader.arguments import integer
 from jaxloader.errors import DataError
@@ -18,26 +18,31 @@ from jaxloader.storage.files import File, FileStream
 from jaxloader.storage.locations import FileInfo, Listing, Location, LookupCache, is_url, natural_key
 from jaxloader.storage.redaction import redact_url
 from jaxloader.storage.remote import files
-from jaxloader.storage.remote.cache import SMALLEST, PageCache, PagedFile, download, identity, whole_copy
+from jaxloader.storage.remote.cache import SLOT_BYTES, PageCache, PagedFile, cache_key, download, whole_copy
 from jaxloader.storage.remote.concurrency import concurrently, run
 from jaxloader.storage.remote.connection import Connection
 from jaxloader.storage.remote.driver import Address, Driver, Entry, Settings, info_from_entry
 from jaxloader.storage.remote.files import RemoteFile
+from jaxloader.storage.remote.http import quote_url
 
-BUFFER = 16 << 20
-"""So many bytes of a stream are fetched at once, and up to so many are sent in one request."""
+BUFFER_BYTES = 16 << 20
+"""A stream fetches this many bytes at once, and an upload sends at most this many in one request."""
 
-_PAGES_BELIEVED = 3
+_HTML_CONFIRMATIONS = 3
 _PARALLEL_DELETES = 64
+_VERSIONED_URL = re.compile(
+    r"(s3a?://.*)\?versionId=(.+)|(gc?s://.*)(?:\?generation=|#)([0-9]+)", re.IGNORECASE
+)
 
 T = TypeVar("T")
 
 
 @dataclass(frozen=True, repr=False)
 class Server:
-    """Its paths begin with `public`. For the driver that becomes `private`, and `query` is added.
+    """Translates between the paths that we show, which have no secrets, and the addresses that a driver requests.
 
-    So side files on a web server are asked for with the login and the signature of the user's URL.
+    A shown path starts with `public`. For the driver, `private` replaces that, and `query` is appended. So the
+    files next to a user's file are requested with the same login and signature.
     """
 
     host: str
@@ -45,22 +50,22 @@ class Server:
     private: str
     connection: Connection = field(compare=False)
     cache: PageCache | str | None = field(compare=False)
-    """A folder is for whole copies."""
+    """A string is the folder for whole copies."""
     query: str | None = None
-    """None unless it is a web server."""
+    """None unless this is a web server."""
     pin: tuple[str, str] | None = None
-    """The one path whose version the user has chosen, and that version."""
+    """The path whose version the user chose, and that version."""
 
     def address(self, path: str) -> Address:
         rest = path.removeprefix(self.public)
-        if self.query is not None:  # What is quoted already stays as it is.
-            rest = quote(rest + self.query, "%/?:@&=+$,;~*'()![]")
+        if self.query is not None:
+            rest = quote_url(rest + self.query).replace("#", "%23")
         return Address(self.private + rest, self.pin[1] if self.pin and path == self.pin[0] else None)
 
 
 @dataclass(unsafe_hash=True, repr=False)
 class RemoteLocation(Location):
-    """Does what `Location` says, with requests to its server."""
+    """A `Location` whose methods make requests to a server."""
 
     _server: Server
 
@@ -75,7 +80,7 @@ class RemoteLocation(Location):
         return RemoteLocation, (self.path, self.typed, None, self._server)
 
     def _at(self, path: str, typed: str) -> Self:
-        return type(self)(path, typed, self.seen, self._server)
+        return type(self)(path, typed, self.lookups, self._server)
 
     @property
     def _driver(self) -> Driver:
@@ -84,47 +89,47 @@ class RemoteLocation(Location):
     async def _with_retries(self, attempt: Callable[[], Awaitable[T]]) -> T:
         return await self._server.connection.with_retries(self.path, self._address, attempt)
 
-    # Looking
+    # Looking up
 
     def info(self) -> FileInfo:
-        known = self.seen.info if self.seen else {}
+        known = self.lookups.infos if self.lookups else {}
         if self.path not in known:
-            known[self.path] = self._ask_for_facts()
+            known[self.path] = self._request_info()
         if (info := known[self.path]) is None:
-            raise self.absent()
+            raise self._not_found()
         return info
 
-    def _ask_for_facts(self) -> FileInfo | None:
-        driver, answers = self._driver, list[FileInfo]()
+    def _request_info(self) -> FileInfo | None:
+        driver, earlier = self._driver, list[FileInfo]()
 
         async def attempt() -> FileInfo | None:
             info = await driver.info(self._address)
             if info is None or (info.ranges and (not info.page or self.path.endswith((".html", ".htm")))):
                 return info
-            # A server that is down for a moment answers so too, and does not say it again.
-            answers.append(info)
-            if info.page and sum(answer.page for answer in answers) >= _PAGES_BELIEVED:
+            # A server that is briefly down also sends a page or ignores the range. So we ask again to confirm.
+            earlier.append(info)
+            if info.page and sum(each.page for each in earlier) >= _HTML_CONFIRMATIONS:
                 return info
-            if info.page or answers.count(info) < 2:
+            if info.page or earlier.count(info) < 2:
                 raise ConnectionError("the server describes the file differently each time")
             return info
 
-        # Nothing lies beside a host or a bucket.
+        # A path that is above the host or the bucket cannot exist.
         if self.path.startswith(self._server.public):
             with contextlib.suppress(FileNotFoundError):
                 return run(self._with_retries(attempt))
         return None
 
     def is_file(self) -> bool:
-        """Raises if access is denied."""
+        """Raises `PermissionError` if access is denied."""
         with contextlib.suppress(FileNotFoundError):
             return bool(self.info())
         return False
 
-    exists = is_file  # In a bucket, a folder is in no file's way.
+    exists = is_file  # In a bucket, a file may have the same name as a folder.
 
     def _has(self, name: str) -> bool:
-        # Without the right to list, or with a signature for another object, "absent" is spelled "forbidden".
+        # A missing file is reported as forbidden if we may not list, or if the signature is for another file.
         with contextlib.suppress(FileNotFoundError, PermissionError):
             return not (self / name).info().page
         return False
@@ -140,88 +145,85 @@ class RemoteLocation(Location):
     def glob(self) -> list[Self]:
         if self.is_http:
             raise DataError(
-                f"{self.path} is a glob, but a web server lists no files. Pass a list of their URLs"
+                f"{self.path} is a glob, but a web server cannot list files. Pass a list of their URLs."
             )
         # fsspec's wildcards match hidden names too, unlike a shell's.
         found = [path for path, _ in self._entries("glob") if path.count("/.") <= self.path.count("/.")]
         return [self._at(path, path) for path in sorted(set(found), key=natural_key)]
 
     def _entries(self, method: str) -> list[tuple[str, FileInfo | None]]:
-        """The paths that the filesystem's `ls` or `glob` gives, with their facts unless they are folders."""
+        """Returns the paths from the filesystem's `ls` or `glob`, each with its info, or with None for a folder."""
         try:
-            answer = run(
+            result = run(
                 self._with_retries(partial(self._driver.call, method, self._address.path, detail=True))
             )
         except FileNotFoundError:
             return []
-        entries: Iterable[Entry] = answer.values() if isinstance(answer, dict) else answer
+        entries: Iterable[Entry] = result.values() if isinstance(result, dict) else result
         found = [
             (self._server.public + entry["name"].strip("/"), info_from_entry(entry)) for entry in entries
         ]
-        if self.seen:  # A listing describes the live version, whichever the user has chosen.
-            self.seen.info.update((p, f) for p, f in found if f and not self._server.address(p).pinned)
+        if self.lookups:  # A listing describes the current version, and not one that the user pinned.
+            self.lookups.infos.update((p, f) for p, f in found if f and not self._server.address(p).pinned)
         return found
 
     # Reading
 
-    def _object(self, assumed: FileInfo | None = None) -> RemoteFile:
-        info = self._known() or assumed
-        # A listing may spell the version otherwise than the checks after each read will.
+    def _remote_file(self, assumed: FileInfo | None = None) -> RemoteFile:
+        info = self._cached_info() or assumed
+        # A listing may name the version differently from `info`, which is checked after each read.
         if info is None or (info.version and not self._driver.versioned_reads):
-            info = self._ask_for_facts()
+            info = self._request_info()
         if info is None:
-            raise self.absent()
+            raise self._not_found()
         return RemoteFile(self._server.connection, self._address, self.path, info)
 
-    def _known(self) -> FileInfo | None:
-        return self.seen.info.get(self.path) if self.seen else None
+    def _cached_info(self) -> FileInfo | None:
+        return self.lookups.infos.get(self.path) if self.lookups else None
 
     def file(self, size: int | None = None) -> File:
         assumed = None if size is None else FileInfo(size, None)
-        file, cache = self._object(assumed), self._server.cache
+        file, cache = self._remote_file(assumed), self._server.cache
         if isinstance(cache, str):
             return whole_copy(file, cache)
-        if not file.info.ranges and file.size > files.MOST_SKIPPED:
+        if not file.info.ranges and file.size > files.MAX_BYTES_WITHOUT_RANGES:
             raise DataError(
                 f"{self.path} is on a server that ignores range requests, so every batch would download its "
-                f"{file.size:,} bytes. Pass cache_dir=, without cache_limit, to download it once"
+                f"{file.size:,} bytes. Pass cache_dir=, without cache_limit, to download it once."
             )
         if cache:
-            return PagedFile(file, identity(file, named_by_content=file.info is assumed), cache)
+            return PagedFile(file, cache_key(file, named_by_content=file.info is assumed), cache)
         return file
 
     def open(self) -> IO[bytes]:
-        file = self._object()
+        file = self._remote_file()
         if file.info.ranges:
-            return io.BufferedReader(FileStream(file), min(BUFFER, max(1, file.size)))
-        with contextlib.ExitStack() as stack:  # Such a server sends all or nothing.
+            return io.BufferedReader(FileStream(file), min(BUFFER_BYTES, max(1, file.size)))
+        with contextlib.ExitStack() as stack:  # This server can only send the whole file.
             download(file, copy := stack.enter_context(tempfile.TemporaryFile()))
             stack.pop_all()
         return copy
 
     def read(self) -> bytes | None:
-        # Unless one has been listed any version will do, and a lease is rewritten all the time.
-        for _ in range(0 if self._known() else 3):
+        # If the file changes during the read, as a lease often does, read the new version.
+        for _ in range(0 if self._cached_info() else 3):
             with contextlib.suppress(DataError):
                 return super().read()
         return super().read()
 
     # Writing
 
-    def temporary_file(self) -> contextlib.AbstractContextManager[IO[bytes]]:
-        return atomic_write.temporary_file(tempfile.gettempdir())
-
-    def publish(self, draft: IO[bytes], *, replace: bool = True) -> None:
-        if not replace and self._ask_for_facts():
-            raise atomic_write.appeared(self.path)
-        driver, small = self._driver, draft.seek(0, os.SEEK_END) <= BUFFER
+    def publish(self, file: IO[bytes], *, replace: bool = True) -> None:
+        if not replace and self._request_info():
+            raise atomic_write.created_meanwhile(self.path)
+        driver, small = self._driver, file.seek(0, os.SEEK_END) <= BUFFER_BYTES
 
         async def attempt() -> None:
-            draft.seek(0)
+            file.seek(0)
             if small:
-                await driver.call("pipe_file", self._address.path, draft.read())
+                await driver.call("pipe_file", self._address.path, file.read())
             else:
-                await driver.upload(f"/dev/fd/{draft.fileno()}", self._address.path)
+                await driver.upload(f"/dev/fd/{file.fileno()}", self._address.path)
 
         run(self._with_retries(attempt))
 
@@ -231,7 +233,7 @@ class RemoteLocation(Location):
         async def attempt() -> None:
             try:
                 await driver.call("pipe_file", self._address.path, data, mode="create")
-            except OSError:  # Services spell "it exists" in many ways.
+            except OSError:  # Each service has its own error for a file that exists.
                 if not await driver.call("exists", self._address.path):
                     raise
 
@@ -248,37 +250,33 @@ class RemoteLocation(Location):
         run(concurrently(remove, [self / name for name in names], _PARALLEL_DELETES, driver.slots))
 
 
-_PINNED = re.compile(r"(s3a?://.*)\?versionId=(.+)|(gc?s://.*)(?:\?generation=|#)([0-9]+)", re.IGNORECASE)
-
-
 class UrlResolver:
-    """Locates URLs. Those on one host share a connection."""
+    """Turns URLs into locations. URLs with the same host share a connection."""
 
     def __init__(self, options: Settings, cache_dir: object, cache_limit: object) -> None:
-        self._options, self._cache = dict(options), _cache(cache_dir, cache_limit)
-        self._connections, self._seen = dict[str, Connection](), dict[Server, LookupCache]()
+        self._options, self._cache = dict(options), _checked_cache(cache_dir, cache_limit)
+        self._connections, self._lookups = dict[str, Connection](), dict[Server, LookupCache]()
 
     def locate(self, url: str) -> RemoteLocation:
         server, path = self._server_of(url)
         return RemoteLocation(
-            path, redact_url(url), self._seen.setdefault(server, LookupCache({}, {})), server
+            path, redact_url(url), self._lookups.setdefault(server, LookupCache({}, {})), server
         )
 
     def _server_of(self, url: str) -> tuple[Server, str]:
-        """The server that holds `url`, and the path on it."""
+        """Returns the server of `url`, and the path to show for it."""
         version = None
-        if pinned := _PINNED.fullmatch(url):
+        if pinned := _VERSIONED_URL.fullmatch(url):
             url, version = filter(None, pinned.groups())
-        chained = "::" in url.partition("/")[0]
+        chained = "::" in url.partition("/")[0]  # Such as zip://a.bin::s3://bucket/a.zip.
         host = url if chained else "/".join(url.split("/")[:3])
         connection = self._connections.setdefault(host, Connection(url, self._options))
         if url.lower().startswith(("http://", "https://")):
             parts = _split(url)
             public = f"{parts.scheme}://{parts.netloc.rpartition('@')[2]}"
             private, query = f"{parts.scheme}://{parts.netloc}", f"?{parts.query}" if parts.query else ""
-            return Server(host, public, private, connection, self._cache, query), public + parts.path.rstrip(
-                "/"
-            )
+            server = Server(host, public, private, connection, self._cache, query)
+            return server, public + parts.path.rstrip("/")
         strip, whole = connection.driver.filesystem._strip_protocol, redact_url(url).rstrip("/")
         within = strip(whole.split("::")[-1 if chained else 0]).strip("/")
         public = whole.removesuffix(within) if whole.endswith(within) else whole.split("://")[0] + "://"
@@ -288,30 +286,31 @@ class UrlResolver:
 
 
 def _split(url: str) -> SplitResult:
-    # The URL is not shown: a password that holds such a sign cannot be told from the rest.
+    # The error does not show the URL, because we cannot tell where such a password ends.
     with contextlib.suppress(ValueError):
         if (parts := urlsplit(url)).port != 0:
             return parts
     raise ValueError(
-        "A web URL has no valid host and port. If its password holds one of / ? # [ ], spell that with "
-        "urllib.parse.quote(password, safe='')"
+        "A web URL has no valid host and port. If its password contains any of / ? # [ ], encode it with "
+        "urllib.parse.quote(password, safe='')."
     )
 
 
-def _cache(folder: object, limit: object) -> PageCache | str | None:
+def _checked_cache(folder: object, limit: object) -> PageCache | str | None:
+    """Validates `cache_dir` and `cache_limit`, and returns the cache that they ask for."""
     if folder is None:
         if limit is not None:
-            raise ValueError("cache_limit bounds the folder cache_dir, so pass cache_dir= too")
+            raise ValueError("cache_limit limits the size of cache_dir, so pass cache_dir= too.")
         return None
     if not isinstance(folder, str | os.PathLike):
-        raise TypeError(f"cache_dir must be the path of a folder, not {type(folder).__name__}")
+        raise TypeError(f"cache_dir must be the path of a folder, not {type(folder).__name__}.")
     if is_url(folder):
-        raise ValueError("cache_dir must be a local folder, not a URL")
+        raise ValueError("cache_dir must be a local folder, not a URL.")
     path = os.path.abspath(os.path.expanduser(folder))
     if os.path.lexists(path) and not os.path.isdir(path):
-        raise NotADirectoryError(f"cache_dir must be a folder, but {path} is a file")
+        raise NotADirectoryError(f"cache_dir must be a folder, but {path} is a file.")
     if limit is None:
         return path
     if isinstance(limit, float) and limit.is_integer():  # Such as 200e9.
         limit = int(limit)
-    return PageCache(path, integer("cache_limit, a number of bytes,", limit, SMALLEST))
+    return PageCache(path, integer("cache_limit, a number of bytes,", limit, SLOT_BYTES))

@@ -194,7 +194,7 @@ def _read_documents(items: Iterable[LocatedRecord], keep: tuple[str, ...]) -> It
         examples, _ = recipe.read(record := recipe.record(item, location))
         count_notes(notes, record.notes(), location)
         keys |= {key: None for key, value in item.items() if value is not None}
-        for ids, labels in examples:
+        for ids, labels, *_ in examples:
             yield _Document(ids, _mask_of(ids, labels, location), location, kept)
     for message in recipe.warnings(notes):
         warn(message)

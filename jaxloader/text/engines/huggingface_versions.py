@@ -35,7 +35,7 @@ class _Version0:
 
     def encode(self, texts: list[str], end_id: int | None = None) -> Encoded:
         encoded = self.native.encode_batch_fast(texts, add_special_tokens=False)
-        # This holds the GIL, and `array` reads and can_join short lists of ints more quickly than NumPy does.
+        # This holds the GIL, and `array` reads and joins short lists of ints more quickly than NumPy does.
         end = [] if end_id is None else [end_id]
         parts = [array.array("I", part.ids + end) for part in encoded]
         ids = np.frombuffer(bytearray().join(parts), np.int32)

@@ -6,6 +6,7 @@ each of those to its steps by inverting the order. So the cost does not depend o
 
 from __future__ import annotations
 
+import functools
 import itertools
 import re
 import string
@@ -22,23 +23,28 @@ from jaxloader.corpus.store import Store
 from jaxloader.datasets.base import Source
 from jaxloader.datasets.examples import Examples
 from jaxloader.datasets.packing import PackedRows
+from jaxloader.datasets.tokenizer_mismatch import other_vocabulary
 from jaxloader.datasets.tokens import WindowSource
 from jaxloader.sampling.keys import halves
 from jaxloader.sampling.plan import Plan
 from jaxloader.sampling.samplers import order_of
-from jaxloader.terminal import counted, progress, table
-from jaxloader.text.tokenizer import Tokenizer, load_tokenizer
+from jaxloader.terminal import counted, progress, table, warn
+from jaxloader.text.tokenizer import Tokenizer, encoder_of, load_tokenizer
 
 _CHUNK = 1 << 20
 _REMOTE_CHUNK = 1 << 24
+_SAMPLE_STRIDE = 257
+_MAX_TOKENS_COUNTED = 32
 _MAX_LINES_SHOWN = 50
 
 _ANCHOR_WORDS = 8
+_SUFFIX_CHARACTERS = 32
 _CHARACTER_TOKENS = 4  # A character takes at most this many tokens: one for each byte of UTF-8.
 _PUNCTUATION = string.punctuation + "\u201c\u201d\u2018\u2019\u00ab\u00bf\u2013\u2014\u2026\u3001\u3002\uff0c"
 # A tokenizer may join the first and the last word of a text with what stands beside them.
 _BEFORE = ("", "a ", "a\n", "a\t", "a\xa0", *(space + mark for mark in _PUNCTUATION for space in ("a", "a ")))
-_AFTER = ("", " a", "\n", "'s", "\u2019s", ".", ",", ":", ")")
+_CONTRACTIONS = [mark + end for mark in "'\u2019" for end in ("s", "t", "d", "m", "re", "ve", "ll")]
+_AFTER = ("", " a", "\n", "\n\n", "\r\n", "\t", *_PUNCTUATION, *_CONTRACTIONS)
 
 
 @dataclass(frozen=True)
@@ -75,8 +81,11 @@ def search(
     if steps is None and plan.epochs is None:
         raise TypeError("This loader is endless, so search() needs steps=, the number of steps to search.")
     drawn, skipped = plan.used(plan.steps if steps is None else integer("steps", steps))
-    query = _parse_query(text, tokenizer)
     scans = {name: _scans_of(name, source) for name, source in sources.items() if drawn[name]}
+    if isinstance(text, str):
+        query = _Text(text, _checked_tokenizer(tokenizer, {name: sources[name] for name in scans})).query()
+    else:
+        query = _ids_query(text)
     total = sum(stop - start for scan in itertools.chain(*scans.values()) for start, stop in scan.chunks)
     matches = []
     with progress("Searching", total, "tokens") as bar:
@@ -104,15 +113,25 @@ class _Query(NamedTuple):
     """Without it, each anchor is an occurrence."""
 
 
-def _parse_query(text: str | Iterable[int], tokenizer: object) -> _Query:
-    if isinstance(text, str):
-        if tokenizer is None:
-            raise TypeError(
-                "To search for a text, pass the tokenizer that made the data: search(text, tokenizer). Or pass a "
-                "list of ids."
+def _checked_tokenizer(spec: object, sources: Mapping[str, Source]) -> Tokenizer:
+    """Loads the user's tokenizer. Warns if another made the data, since no match would then pass for an answer."""
+    if spec is None:
+        raise TypeError(
+            "To search for a text, pass the tokenizer that made the data: search(text, tokenizer). Or pass a list "
+            "of ids."
+        )
+    tokenizer = load_tokenizer(spec)
+    for name, source in sources.items():
+        if other := other_vocabulary(source, encoder_of(tokenizer)):
+            warn(
+                f"Source {name!r} was made with the tokenizer {other!r}, whose vocabulary differs from the one that "
+                "search() was given, so matches may be missed. Pass the tokenizer that made the data."
             )
-        return _Text(text, load_tokenizer(tokenizer)).query()
-    ids = np.asarray(text)
+    return tokenizer
+
+
+def _ids_query(text: Iterable[int]) -> _Query:
+    ids = np.asarray(list(text) if isinstance(text, Iterator) else text)
     if ids.ndim != 1 or (ids.size and ids.dtype.kind not in "iu"):
         raise TypeError(f"search() takes one text or one flat list of ids, not {text!r:.60}")
     if not ids.size or first_outside(ids) is not None:
@@ -140,17 +159,32 @@ class _Text:
         letters = [at for at, char in enumerate(self._given) if _is_letter(char)]
         start = letters[0] if letters else 0
         stop = start + len("".join(re.findall(r"\s*\S+", self._given[start:])[:_ANCHOR_WORDS]))
-        self._words = self._given[start : max((at + 1 for at in letters if at < stop), default=stop)]
-        self._tokens_before_anchor = len(self._given[:start].encode(errors="replace"))
+        stop = max((at + 1 for at in letters if at < stop), default=stop)
+        self._prefix, self._words, self._suffix = (
+            self._given[:start],
+            self._given[start:stop],
+            self._given[stop:],
+        )
+        self._tokens_before_anchor = len(self._prefix.encode(errors="replace"))
 
     def query(self) -> _Query:
-        texts = [before + self._words + after for before in _BEFORE for after in _AFTER]
-        words = self._round_trip(self._words)
-        anchors = {self._trimmed(ids, words) for ids in self._tokenizer.encode_batch(texts)} - {()}
+        # Most neighbours change no token. One of each kind is enough to combine with those on the other side.
+        befores = self._anchors([(before, "") for before in (*_BEFORE, self._prefix)]).values()
+        afters = self._anchors(
+            [("", after) for after in (*_AFTER, self._suffix[:_SUFFIX_CHARACTERS])]
+        ).values()
+        anchors = self._anchors([(before, after) for before, _ in befores for _, after in afters])
         length = (
             len(self._tokenizer.encode(self._given)) + max(map(len, anchors)) + self._tokens_before_anchor
         )
         return _Query(sorted(map(list, anchors)), length + 4 * _CHARACTER_TOKENS, self)
+
+    def _anchors(self, neighbours: list[tuple[str, str]]) -> dict[tuple[int, ...], tuple[str, str]]:
+        """Encodes the first words between each pair of texts. Returns each distinct result, with one such pair."""
+        words = self._round_trip(self._words)
+        encoded = self._tokenizer.encode_batch([before + self._words + after for before, after in neighbours])
+        anchors = (self._trimmed(ids, words) for ids in encoded)
+        return {anchor: pair for anchor, pair in zip(anchors, neighbours, strict=True) if anchor}
 
     def start_in(self, ids: list[int], anchor: int) -> int | None:
         """Returns the token where the text starts, if it is there as whole words around the anchor at `anchor`."""
@@ -162,10 +196,8 @@ class _Text:
             if at >= 0 and not later.endswith(here[at:]):
                 before = decode(ids[max(0, start - _CHARACTER_TOKENS) :])[: at - len(here)]
                 after = here[at + len(self._decoded) :]
-                cuts_a_word = _in_one_word(before[-1:], self._decoded[0]) or _in_one_word(
-                    self._decoded[-1], after[:1]
-                )
-                return None if cuts_a_word else start
+                edges = (before[-1:], self._decoded[0]), (self._decoded[-1], after[:1])
+                return None if any(_in_one_word(*edge) for edge in edges) else start
             later = here
         return None
 
@@ -236,15 +268,13 @@ def _find_offsets(scan: _Scan, query: _Query, advance: Callable[[int], Any]) -> 
 
 def _find_anchors(ids: np.ndarray, anchors: list[list[int]]) -> Iterator[np.ndarray]:
     """Yields the offsets of each anchor in `ids`. One pass over `ids` serves all anchors that share a token."""
-    shared = set(anchors[0]).intersection(*anchors)
-    sample = ids[::257]
-    passes: dict[int, np.ndarray] = {}
+    shared, sample = set(anchors[0]).intersection(*anchors), ids[::_SAMPLE_STRIDE]
+    frequency = functools.cache(lambda token: np.count_nonzero(sample == token))
+    occurrences = functools.cache(lambda token: np.flatnonzero(ids == token))
     for anchor in anchors:
-        if not (passes and shared):
-            rarest = min(sorted(shared or anchor)[-32:], key=lambda token: np.count_nonzero(sample == token))
-        if rarest not in passes:
-            passes[rarest] = np.flatnonzero(ids == rarest)
-        offsets = passes[rarest] - anchor.index(rarest)
+        # High ids tend to be the rare ones, so only those of a long list are counted.
+        rarest = min(sorted(shared or anchor)[-_MAX_TOKENS_COUNTED:], key=frequency)
+        offsets = occurrences(rarest) - anchor.index(rarest)
         offsets = offsets[(offsets >= 0) & (offsets <= len(ids) - len(anchor))]
         for at, token in enumerate(anchor):
             if not len(offsets):
@@ -270,9 +300,8 @@ def _confirmed(
     starts = set()
     for anchor, begin, end in zip(anchors.tolist(), begins.tolist(), ends.tolist(), strict=True):
         begin = max(begin, anchor - length)
-        if (
-            start := text.start_in(ids[begin : min(end, anchor + length)].tolist(), anchor - begin)
-        ) is not None:
+        start = text.start_in(ids[begin : min(end, anchor + length)].tolist(), anchor - begin)
+        if start is not None:
             starts.add(begin + start)
     return np.array(sorted(starts), np.int64)
 
@@ -302,9 +331,8 @@ def _window_scan(source: WindowSource) -> _Scan:
 
     def rows_at(offsets: np.ndarray) -> Iterator[tuple[np.ndarray, np.ndarray]]:
         offsets = offsets[offsets < store.length - 1]  # The last token is never an input.
-        size = max(
-            1, _CHUNK * stride // (context_len + stride)
-        )  # With a short stride, many rows hold each offset.
+        # With a short stride, many rows hold each offset.
+        size = max(1, _CHUNK * stride // (context_len + stride))
         for part in (offsets[at : at + size] for at in range(0, len(offsets), size)):
             firsts = np.maximum((part - context_len) // stride + 1, 0)
             counts = np.maximum(np.minimum(part // stride + 1, len(source)) - firsts, 0)

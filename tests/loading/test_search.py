@@ -1,14 +1,17 @@
 """`loader.search`, against a search by brute force through the batches themselves."""
 
+import io
 import re
 import tracemalloc
+import warnings
 
 import numpy as np
 import pytest
+from tqdm import tqdm
 
 import jaxloader as jl
 from jaxloader.loading import search
-from tests.text_helpers import GPT2, SMOL, T5, hub_folder, ours
+from tests.text_helpers import GPT2, PLAIN_CHAT, SMOL, T5, assistant, hub_folder, ours, small_bpe, user
 from tests.tokenizer_specs import DESIGNS, saved
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
@@ -131,7 +134,7 @@ def test_prompts_are_found_behind_their_padding():
 
 
 BEFORE = ["", "so ", "so\n", "so\n\n", "so (", 'so "', "so-", "so...", "so \u201c", "so:  ", "un"]
-AFTER = ["", " and", "\nand", "\n\n", ".", '.")', ", and", "'s", "?!\n", "ish"]
+AFTER = ["", " and", "\nand", "\n\n", ".", '.")', ", and", "'s", "'ll", "?!\n", "\r\n", "ish"]
 
 
 def check_whole_words(tok, text):
@@ -180,6 +183,48 @@ def test_text_is_found_where_rows_cut_it_and_in_a_script_without_spaces():
     loader = jl.DataLoader(jl.TokenDataset(text.encode(), 5, 5), 2, epochs=1)
     assert found(loader.search("cat sat", "bytes")) == [(0, 0, "main", 0, 4), (4, 0, "main", 8, 0)]
     assert found(loader.search("加载器", "bytes")) == [(1, 1, "main", 3, 4)]
+
+
+def test_a_word_beside_an_end_id_is_whole_though_the_ends_are_not_recorded():
+    tok = jl.load_tokenizer(small_bpe(), eos="<|endoftext|>")
+    corpus = jl.tokenize([{"text": text} for text in ("hello", "hello", "othello", "say hello")], tok)
+    for tokens in (corpus, corpus[:]):
+        loader = jl.DataLoader(jl.TokenDataset(tokens, len(corpus) - 1), 1, epochs=1)
+        assert len(loader.search("hello", tok)) == 3
+
+
+def test_chats_are_found_in_a_cache_and_behind_a_transform(tmp_path):
+    records = [{"messages": [user(f"Is {n} a fox?"), assistant(f"No, {n} is a hen.")]} for n in range(12)]
+    chats = jl.ChatDataset(records, "bytes", 128, template=PLAIN_CHAT, cache_dir=tmp_path)
+    for data in (chats, jl.pack(chats)):
+        loader = jl.DataLoader(data, 2, shuffle=True, epochs=1, transform=lambda row, _: row)
+        [match] = loader.search("1 is a hen", "bytes")
+        inputs = loader.host_batch(match.step).inputs[match.row]
+        assert inputs[match.position - 1 :][:11].tolist() == list(b" 1 is a hen")
+
+
+def test_another_tokenizer_than_the_one_that_made_the_data_gives_a_warning():
+    records = [{"prompt": "hello world", "completion": "hello"}]
+    windows = jl.TokenDataset(jl.tokenize([{"text": "hello world"}], "bytes"), 4)
+    for data in (windows, jl.AlpacaDataset(records, "bytes", 300)):
+        loader = jl.DataLoader(data, 1, epochs=1)
+        with pytest.warns(UserWarning, match="'main' was made with the tokenizer 'bytes'"):
+            loader.search("hello", small_bpe())
+        with warnings.catch_warnings(action="error"):
+            assert loader.search("hello", "bytes")
+
+
+def test_the_progress_bar_counts_each_token_once_whatever_the_steps(monkeypatch, datasets):
+    bars = []
+
+    def progress(description, total, unit):
+        bars.append(tqdm(total=total, file=io.StringIO()))
+        return bars[-1]
+
+    monkeypatch.setattr(search, "progress", progress)
+    data = datasets["stride 3"]
+    jl.DataLoader(data, 4, shuffle=True).search(NEEDLE, steps=200)
+    assert [(bar.n, bar.total) for bar in bars] == [(len(data.tokens),) * 2]
 
 
 def test_matches_print_as_a_table():

@@ -2,7 +2,7 @@
 
 Such a file is called an entry. It holds, in this order:
 
-1. each array that `building.py` describes, in one piece;
+1. each array that `chunks.py` describes, in one piece;
 2. a CRC-32 for each block of those arrays (see `stored.py`);
 3. a header in JSON, which says where the arrays are;
 4. a footer with the sizes of parts 1 and 3, and a CRC-32 of parts 2 and 3.
@@ -29,7 +29,8 @@ import numpy as np
 
 from jaxloader.corpus.output import GrowingArray
 from jaxloader.corpus.writer import checksum
-from jaxloader.datasets.building import Arrays, BuildReport, Job, RecordReader, encode_records
+from jaxloader.datasets.building import RecordReader, encode_records
+from jaxloader.datasets.chunks import Arrays, BuildReport, ChunkEncoder
 from jaxloader.datasets.stored import BLOCK_BYTES, Checksums, StoredArray
 from jaxloader.errors import DataError
 from jaxloader.records import iter_records
@@ -57,11 +58,11 @@ class _Header(msgspec.Struct):
 
 
 def encode_cached(
-    records: RecordReader, job: Job, workers: int | None, cache_dir: object
+    records: RecordReader, encoder: ChunkEncoder, workers: int | None, cache_dir: object
 ) -> tuple[dict[str, StoredArray], BuildReport]:
     """Opens the entry for these records. If it is missing or damaged, one process builds it while others wait."""
     folder = _cache_folder(cache_dir)
-    settings = [_FORMAT, job.recipe.key(), job.context_len, job.on_overflow, job.skip_bad]
+    settings = [_FORMAT, encoder.recipe.key(), encoder.context_len, encoder.on_overflow, encoder.skip_bad]
     hashes = [_file_hash(file, folder) for file in records.files]
     entry = folder / f"examples-{_hash([settings, hashes or _records_hash(records)])[:32]}"
     with contextlib.ExitStack() as stack:
@@ -75,14 +76,13 @@ def encode_cached(
         else:
             with _explaining_read_only(folder):
                 draft = stack.enter_context(folder.temporary_file())
-            _write(draft, folder, records, job, workers)
+            _write(draft, folder, records, encoder, workers)
             if hashes != [_file_hash(file, folder) for file in records.files]:
                 raise DataError(
                     "The records changed while they were being read, so nothing was cached. Try again."
                 )
-            if not _open(
-                entry
-            ):  # If locks do not reach other hosts, one of them may be reading its own entry.
+            # If locks do not reach other hosts, one of them may already be reading its own entry.
+            if not _open(entry):
                 entry.publish(draft)
             found = _open(entry)
     if not found:
@@ -163,7 +163,9 @@ def _open(entry: Location) -> tuple[dict[str, StoredArray], _Header] | None:
     return arrays, header
 
 
-def _write(draft: IO[bytes], folder: Location, records: RecordReader, job: Job, workers: int | None) -> None:
+def _write(
+    draft: IO[bytes], folder: Location, records: RecordReader, encoder: ChunkEncoder, workers: int | None
+) -> None:
     """Encodes the records into a temporary file for each array, and then copies those into `draft`."""
     growing: dict[str, GrowingArray] = {}
     locations = {}
@@ -176,7 +178,7 @@ def _write(draft: IO[bytes], folder: Location, records: RecordReader, job: Job, 
             growing[name].append(array)
 
     with contextlib.ExitStack() as stack, recorded_warnings() as warnings:
-        report = encode_records(records, job, workers, add)
+        report = encode_records(records, encoder, workers, add)
         for name, array in growing.items():
             draft.write(bytes(-draft.tell() % 8))
             locations[name] = draft.tell(), array.length, array.dtype.str

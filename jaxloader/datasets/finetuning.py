@@ -12,10 +12,12 @@ import numpy as np
 from jaxloader.arguments import INT32_MAX, choice, integer
 from jaxloader.corpus.corpus import Corpus, store_with_documents
 from jaxloader.corpus.manifest import KIND, MANIFEST_NAME
-from jaxloader.datasets.building import BuildReport, Job, RecordReader, encode_in_memory
+from jaxloader.datasets.building import RecordReader, encode_in_memory
 from jaxloader.datasets.caching import encode_cached
+from jaxloader.datasets.chunks import BuildReport, ChunkEncoder
 from jaxloader.datasets.example_base import UnpackedDataset
-from jaxloader.datasets.examples import BuildInfo, Examples, examples_from_arrays, examples_from_documents
+from jaxloader.datasets.examples import BuildInfo, Examples
+from jaxloader.datasets.indexing import examples_from_arrays, examples_from_documents
 from jaxloader.records import field
 from jaxloader.storage.files import HEAD_BYTES
 from jaxloader.terminal import counted, warn
@@ -62,12 +64,12 @@ class PaddedDataset(UnpackedDataset):
             warnings = _describe_losses(examples, on_overflow)
         else:
             _refuse_corpus_folder(records)
-            job = Job(recipe, context_len, on_overflow, records.skip_bad)
+            encoder = ChunkEncoder(recipe, context_len, on_overflow, records.skip_bad)
             if cache_dir is None:
-                arrays, report = encode_in_memory(records, job, workers)
+                arrays, report = encode_in_memory(records, encoder, workers)
             else:
-                arrays, report = encode_cached(records, job, workers, cache_dir)
-            examples = examples_from_arrays(arrays, report, job, pad_id)
+                arrays, report = encode_cached(records, encoder, workers, cache_dir)
+            examples = examples_from_arrays(arrays, report, encoder, pad_id)
             warnings = _describe_skips(report) + _describe_losses(examples, on_overflow)
             warnings += recipe.warnings(report.notes)
 

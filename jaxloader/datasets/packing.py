@@ -9,8 +9,8 @@ import bisect
 import dataclasses
 import hashlib
 from array import array
-from collections.abc import Iterator, Mapping, Sequence
-from functools import cached_property, reduce
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from functools import cached_property, partial, reduce
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -106,9 +106,7 @@ def _best_fit(lengths: np.ndarray, width: int) -> np.ndarray:
     rooms: list[int] = []  # The keys of `waiting`, ascending.
     row_count = 0
     visited = array("I")
-    visits: list[
-        tuple[int, int]
-    ] = []  # A count of rows in `visited`, and how many examples each of them takes.
+    visits = []  # A count of rows in `visited`, and how many examples each of them takes.
     for length, left in _runs_of_equal(lengths):
         while left:
             at = bisect.bisect_left(rooms, length)
@@ -183,7 +181,8 @@ class PackedRows:
     def __init__(self, examples: Examples, order: np.ndarray, bounds: np.ndarray, max_segments: int) -> None:
         self.examples, self.order, self.bounds, self.max_segments = examples, order, bounds, max_segments
         # If the examples are in memory anyway, all rows are assembled once, and reading one is a plain copy.
-        self._table = self._assemble_all() if examples.in_memory else None
+        self._table = self._read_all(self._assemble) if examples.in_memory else None
+        self._column_tables: Rows = {}
 
     def __len__(self) -> int:
         return len(self.bounds) - 1
@@ -213,9 +212,24 @@ class PackedRows:
             rows = self._assemble(indices)
         else:
             rows = {name: column.take(indices, axis=0) for name, column in self._table.items()}
-        return rows | named("columns", self._read_columns(indices, columns)) if columns else rows
+        if not columns:
+            return rows
+        tables = {name: table for name in columns if (table := self._column_table(name)) is not None}
+        values = {name: table.take(indices, axis=0) for name, table in tables.items()}
+        if others := [name for name in columns if name not in tables]:
+            values |= self._assemble_columns(others, indices)
+        return rows | named("columns", {name: values[name] for name in columns})
 
-    def _read_columns(self, indices: np.ndarray, names: Sequence[str]) -> Rows:
+    def _column_table(self, name: str) -> np.ndarray | None:
+        """Returns a column for all rows, if it has one number for each token and is in memory. Others are too large."""
+        column = self.examples.token_columns.get(name)
+        if self._table is None or column is None or column.entry_shape or not column.in_memory:
+            return None
+        if name not in self._column_tables:
+            self._column_tables |= self._read_all(partial(self._assemble_columns, [name]))
+        return self._column_tables[name]
+
+    def _assemble_columns(self, names: Sequence[str], indices: np.ndarray) -> Rows:
         members, counts = self._members(indices)
         layout, width = self._layout(self.examples.sides[0], members, counts), self.examples.context_len
         places, columns = layout.rows * width + layout.offsets, {}
@@ -268,11 +282,14 @@ class PackedRows:
             **label_columns(side, starts, lengths, places, (count, width)),
         }
 
-    def _assemble_all(self) -> Rows:
-        schema = self._assemble(np.empty(0, np.int64))
+    def _read_all(self, assemble: Callable[[np.ndarray], Rows]) -> Rows:
+        """Assembles every row, with little memory beyond the result."""
+        if len(self) * self.examples.context_len <= SCAN_TOKENS:
+            return assemble(np.arange(len(self)))
+        schema = assemble(np.empty(0, np.int64))
         table = {name: np.empty((len(self), *empty.shape[1:]), empty.dtype) for name, empty in schema.items()}
         for indices in self._scan():
-            for name, column in self._assemble(indices).items():
+            for name, column in assemble(indices).items():
                 table[name][indices] = column
         return table
 

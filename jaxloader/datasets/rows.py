@@ -89,9 +89,7 @@ def _batch(rows: Rows, columns: Rows | None) -> Batch:
     if "ends" in rows:
         segment_ids, positions = _segments(rows["ends"], count)
         if "tails" in rows and "labels" not in rows:
-            tails = rows["tails"].astype(np.int32)
-            own = _take(tails, xp.minimum(segment_ids, tails.shape[1]) - 1)
-            labels = xp.where(_flags(rows["ends"], count), own, labels)
+            labels = _with_tails(labels, rows["tails"], _flags(rows["ends"], count), segment_ids)
     if "learned" in rows:
         labels = xp.where(_flags(rows["learned"], count), labels, IGNORE_INDEX)
     if "length" in rows:
@@ -101,6 +99,16 @@ def _batch(rows: Rows, columns: Rows | None) -> Batch:
         if "ends" in rows:
             segment_ids, positions = xp.where(real, segment_ids, 0), xp.where(real, positions, 0)
     return Batch(inputs, labels, segment_ids=segment_ids, positions=positions, columns=columns)
+
+
+def _with_tails(labels: Array, tails: Array, ends: Array, segment_ids: Array) -> Array:
+    """Gives the last input of each segment its own label. NumPy's `labels` are changed in place."""
+    if isinstance(labels, np.ndarray):
+        rows, places = np.divmod(np.flatnonzero(ends), ends.shape[1])
+        labels[rows, places] = tails[rows, np.minimum(segment_ids[rows, places], tails.shape[1]) - 1]
+        return labels
+    own = _take(tails.astype(np.int32), jnp.minimum(segment_ids, tails.shape[1]) - 1)
+    return jnp.where(ends, own, labels)
 
 
 def _prompts(rows: Rows, columns: Rows | None) -> Prompts:
@@ -201,9 +209,8 @@ def conform(rows: Rows, schema: Rows) -> Rows:
         if name not in rows:
             neutral = {"learned": 255, "length": width(schema)}.get(name.rpartition(".")[2], 0)
             rows[name] = np.full(shape, neutral, empty.dtype)
-        elif (
-            rows[name].ndim < empty.ndim
-        ):  # It has a value for each row here, and for each token in another source.
+        elif rows[name].ndim < empty.ndim:
+            # The column has a value for each row here, and for each token in another source.
             real = np.arange(shape[1]) < lengths(rows, sides(rows)[0])[:, None]
             rows[name] = np.where(real, rows[name][:, None], rows[name].dtype.type(0))
         elif rows[name].shape != shape:

@@ -6,6 +6,8 @@ lines up with `batch.labels`.
 
 from __future__ import annotations
 
+import functools
+import itertools
 import math
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
@@ -18,9 +20,13 @@ from jaxloader.datasets.stored import StoredArray
 from jaxloader.errors import DataError
 from jaxloader.records import RecordLocation, quoted
 from jaxloader.storage.concatenated import ConcatenatedArray
+from jaxloader.text.tokenized import array_from_list
 
 _EXACT_IN_FLOAT = 2**53
 _SCAN_VALUES = 1 << 20
+_COMMON_DTYPES = frozenset(map(np.dtype, ["bool", "int32", "int64", "float32", "float64"]))
+_UNITS = ("token", "label", "learned label")
+_COUNTS = "{:,} tokens, {:,} labels and {:,} learned labels"
 _ADVICE = {
     "type": "Store it in the same way everywhere.",
     "shape": "All axes but the first must be the same everywhere.",
@@ -45,6 +51,7 @@ class ColumnChecker:
         # For a column and one of the aspects in `_ADVICE`: the options that a value left open, with its
         # description and place. Two values conflict if they have no option in common.
         self._seen: dict[tuple[str, str], dict[tuple[object, ...], tuple[str, str]]] = {}
+        self._array_forms: set[tuple[object, ...]] = set()
 
     def add_scalar(self, name: str, value: object, where: RecordLocation | str) -> None:
         """Checks one number, boolean or string."""
@@ -60,9 +67,13 @@ class ColumnChecker:
     def add_array(self, name: str, values: TokenValues, where: RecordLocation | str) -> None:
         """Checks the array of one record or example."""
         array = values.by_label
+        form = (name, values.units, array.shape[1:], array.dtype, len(array) > 0)
+        if form in self._array_forms and array.dtype != np.int64:  # Only those need their values checked.
+            return
+        self._array_forms.add(form)
         self._add(name, "type", ("array",), "an array", where)
         if values.units:
-            self._add(name, "length", values.units, values.description, where)
+            self._add(name, "length", values.units, values.describe(), where)
         if not len(array):
             return
         self._add(
@@ -106,7 +117,12 @@ class TokenValues(NamedTuple):
     """A value for each label. It is empty if the user's array was, since its dtype and shape are then unknown."""
     units: tuple[str, ...]
     """What the user's array can have one value for: "token", "label" or "learned label"."""
-    description: str
+    counts: tuple[int, int, int]
+    """How many of each of those the record or example has."""
+
+    def describe(self) -> str:
+        count = self.counts[_UNITS.index(self.units[0])]
+        return f"an array with a value for each {self.units[0]} ({count:,} values for {_COUNTS.format(*self.counts)})"
 
 
 def align_with_labels(
@@ -114,33 +130,38 @@ def align_with_labels(
 ) -> TokenValues:
     """Lines a user's array up with the labels of a sequence. `learned` has a flag for each label."""
     array = _as_numbers(name, value, where)
+    counts = len(learned) + 1, len(learned), int(np.count_nonzero(learned))
     if not len(array) and not len(learned):
-        return TokenValues(array, (), "")
-    counts = {"token": len(learned) + 1, "label": len(learned), "learned label": np.count_nonzero(learned)}
-    units = tuple(unit for unit, count in counts.items() if count == len(array))
-    expected = "{:,} tokens, {:,} labels and {:,} learned labels".format(*counts.values())
+        return TokenValues(array, (), counts)
+    units = _matching_units(counts[0] == len(array), counts[1] == len(array), counts[2] == len(array))
     if not units:
         raise DataError(
-            f"{where}: the column {name!r} has {len(array):,} values, but there are {expected}. Give one value "
-            "for each token, for each label or for each learned label."
+            f"{where}: the column {name!r} has {len(array):,} values, but there are {_COUNTS.format(*counts)}. "
+            "Give one value for each token, for each label or for each learned label."
         )
-    description = f"an array with a value for each {units[0]} ({len(array):,} values for {expected})"
     if units[0] == "token":
         array = array[1:]  # The first token is never a label.
     elif units[0] == "learned label" and len(array):
         array, given = np.zeros((len(learned), *array.shape[1:]), array.dtype), array
         array[learned] = given
-    return TokenValues(array, units, description)
+    return TokenValues(array, units, counts)
+
+
+@functools.cache
+def _matching_units(*matches: bool) -> tuple[str, ...]:
+    return tuple(itertools.compress(_UNITS, matches))
 
 
 def _as_numbers(name: str, value: Any, where: RecordLocation | str) -> np.ndarray:
     """Returns a copy of a user's list or array, as a NumPy array of booleans, integers or floats."""
+    if type(value) is np.ndarray and value.ndim == 1 and value.dtype in _COMMON_DTYPES:
+        return value.copy()
     if np.ma.is_masked(value):
         raise DataError(f"{where}: the column {name!r} is a masked array. Fill it first, with .filled(0).")
     if isinstance(value, np.ndarray) and value.dtype == object:  # pandas holds nested lists like this.
         value = value.tolist()
     try:
-        array = np.array(value) if isinstance(value, list | tuple) else np.asarray(value).copy()
+        array = array_from_list(value) if isinstance(value, list | tuple) else np.asarray(value).copy()
     except (ValueError, RecursionError):  # The rows have different lengths.
         array = np.array(None)
     if array.dtype.kind == "V" and np.can_cast(array.dtype, np.float32):  # Such as bfloat16.
@@ -161,9 +182,10 @@ def _as_numbers(name: str, value: Any, where: RecordLocation | str) -> np.ndarra
 
 
 def _rounded_an_integer(value: object, floats: np.ndarray) -> bool:
-    if not isinstance(value, list | tuple) or not (large := abs(floats) >= _EXACT_IN_FLOAT).any():
+    if not isinstance(value, list | tuple) or not np.count_nonzero(large := abs(floats) >= _EXACT_IN_FLOAT):
         return False
-    return any(isinstance(item, int) and float(item) != item for item in np.array(value, object)[large])
+    items = np.array(value, object)[large]
+    return any(isinstance(item, int | np.integer) and float(item) != int(item) for item in items)
 
 
 def _too_large_for_floats(array: np.ndarray) -> bool:
@@ -190,11 +212,7 @@ class _Part:
         own = target if target.dtype == self.dtype else np.zeros(target.shape, self.dtype)
         copy_runs(*fetch_if_remote(self._bits, starts, lengths), lengths, own.view(self._bits.dtype), places)
         if own is not target:
-            np.copyto(target, own, where=own != 0)
-
-    def scan(self) -> Iterator[np.ndarray]:
-        length = self.stored.extent.length
-        return (self.stored.read(at, min(at + _SCAN_VALUES, length)) for at in range(0, length, _SCAN_VALUES))
+            np.copyto(target, own, where=own.view(self._bits.dtype) != 0)
 
 
 class TokenColumn(Sequence[np.ndarray]):
@@ -250,13 +268,17 @@ class TokenColumn(Sequence[np.ndarray]):
             renumbered = np.array([*map(parts.index, column._parts), -1])
             indexes.append(np.vstack([renumbered[column._index[0]], column._index[1:]]))
         result = cls(parts, shapes[0], np.hstack(indexes))
-        integers = (array for part in parts if part.dtype == np.int64 for array in part.scan())
+        integers = (array for column in columns if column.dtype == np.int64 for array in column.scan())
         if result.dtype.kind == "f" and any(map(_too_large_for_floats, integers)):
             raise DataError(
                 f"The column {name!r} holds floats in one dataset and an integer above 2**53 in another. "
                 f"{_ADVICE['precision']}"
             )
         return result
+
+    @property
+    def in_memory(self) -> bool:
+        return not any(part.stored.checksums for part in self._parts)
 
     def __len__(self) -> int:
         return self._index.shape[1]
@@ -280,5 +302,9 @@ class TokenColumn(Sequence[np.ndarray]):
         return result
 
     def scan(self) -> Iterator[np.ndarray]:
-        """Yields all the stored values as flat arrays, including those of examples that `select` left out."""
-        return (array for part in self._parts for array in part.scan())
+        """Yields the values of all examples, as flat arrays of a bounded size."""
+        lengths, step = self._index[2], max(1, _SCAN_VALUES // math.prod(self.entry_shape))
+        cuts = offsets(lengths).searchsorted(np.arange(step, lengths.sum(), step))
+        for examples in np.split(np.arange(len(self)), cuts):
+            own = lengths[examples]
+            yield self.gather(examples, offsets(own), (1, int(own.sum()))).reshape(-1)

@@ -1,7 +1,9 @@
 """The recipe for records that already hold token ids."""
 
+import contextlib
 import itertools
-from typing import NamedTuple
+import struct
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -34,10 +36,13 @@ _WEIGHTED = (
 _ALLOWED_NEGATIVE = {"labels": IGNORE_INDEX, "position_ids": -1}
 """The one negative number that a field may hold. The usual formula gives left padding the position -1."""
 _BOUNDARY_LISTS = ("seq_lengths", "cu_seqlens")
+_MASKS = frozenset(MASKS)
+_WITHOUT_BOUNDARIES = _MASKS | {"input_ids", "labels"}
+_IGNORED = np.array(IGNORE_INDEX, np.int32)
 
 
 class Example(NamedTuple):
-    """One example of a record, with unshifted `int32` ids and labels."""
+    """One example of a record, with unshifted ids and labels as contiguous, little-endian `int32` arrays."""
 
     ids: np.ndarray
     labels: np.ndarray
@@ -69,8 +74,10 @@ class TokenizedRecipe(Recipe[Example]):
 
     def read(self, record: Record) -> tuple[list[Example], bytes]:
         examples = _read_examples(record)
-        parts = [part for ids, labels, *_ in examples for part in ([len(ids)], ids, labels)]
-        return examples, np.concatenate(parts, dtype="<i4").tobytes()
+        parts: list[Any] = []
+        for ids, labels, _, _ in examples:
+            parts += [len(ids).to_bytes(4, "little"), ids, labels]
+        return examples, b"".join(parts)
 
     def encode(self, items: list[Example]) -> list[Sequences]:
         ids = np.concatenate([item.ids for item in items])
@@ -111,13 +118,13 @@ def _read_examples(record: Record) -> list[Example]:
     labels = arrays.get("labels", ids)
     if labels is not ids and (note := _label_mistake(ids, labels)):
         record.note(note)
-    for name in arrays.keys() & MASKS:
-        labels = np.where(arrays[name], labels, np.int32(IGNORE_INDEX))
+    for name in _MASKS.intersection(arrays):
+        labels = np.where(arrays[name], labels, _IGNORED)
         if arrays[name].dtype != bool and arrays[name].max(initial=0) > 1:
             record.note(_WEIGHTED)
     if labels is ids and not record.raw.keys().isdisjoint(PROMPT_ENDS):
         record.note(_PROMPT_LEARNED)
-    if arrays.keys() <= {"input_ids", "labels", *MASKS}:
+    if arrays.keys() <= _WITHOUT_BOUNDARIES:
         return [Example(ids, labels)]
     real, starts = _find_boundaries(record, arrays)
     positions = np.flatnonzero(real)
@@ -169,7 +176,10 @@ def _read_integers(record: Record, name: str) -> np.ndarray:
     if isinstance(value, str):
         value = parse_nested(value, f"{record.place}: the field {key!r}")
     try:
-        array = np.array(value, ndmin=int(name == "seq_lengths"), copy=None)
+        if type(value) is list:
+            array = array_from_list(value)
+        else:
+            array = np.array(value, ndmin=int(name == "seq_lengths"), copy=None)
     except (ValueError, RecursionError):
         array = np.asarray(None)
     if "mask" in name and array.ndim == 1 and array.dtype.kind in "bf":
@@ -182,7 +192,24 @@ def _read_integers(record: Record, name: str) -> np.ndarray:
             f"{record.place}: the field {key!r} must be a flat list of {items}, not {value!r:.60}."
         )
     checked = array * (array != _ALLOWED_NEGATIVE[name]) if name in _ALLOWED_NEGATIVE else array
-    if (at := first_outside(checked)) is not None:
+    # If any number is negative or too large, so is their bitwise OR.
+    if array.size and not 0 <= int(np.bitwise_or.reduce(checked)) <= INT32_MAX:
+        at = first_outside(checked)
         allowed = f"from 0 to {INT32_MAX:,}" + (", or -100" if name == "labels" else "")
         raise DataError(f"{record.place}: {key}[{at}] is {array[at]}, but it must be {allowed}.")
-    return array.astype(np.int32)
+    return array.astype("<i4")
+
+
+def array_from_list(items: list | tuple) -> np.ndarray:
+    """Like `np.array(items)`, but several times as fast for a flat list of Python numbers. It may be read-only."""
+    kind = type(items[0]) if items else None
+    with contextlib.suppress(
+        struct.error, TypeError, ValueError, OverflowError
+    ):  # The items have other types too.
+        if kind is int:
+            return np.frombuffer(struct.pack(f"{len(items)}q", *items), np.int64)
+        if kind is float:
+            return np.frombuffer(struct.pack(f"{len(items)}d", *items), np.float64)
+        if kind is bool and not (flags := bytes(items)).translate(None, b"\0\1"):
+            return np.frombuffer(flags, bool)
+    return np.array(items)

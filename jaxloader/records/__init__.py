@@ -1,4 +1,4 @@
-"""Files of records, in whatever way they were saved: bytes, then text, then dicts, then fields."""
+"""Reads files of records: decompression, text decoding, the parsers of each format, and field lookup."""
 
 # ruff: noqa: F401
 from jaxloader.records.batches import LazyRecordBatch, RecordBatch, flatten_batches

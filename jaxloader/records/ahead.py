@@ -1,4 +1,4 @@
-"""Working ahead of a reader, in order and within a bound."""
+"""Reads ahead in an iterator, in order and by a limited number of items."""
 
 import collections
 from collections.abc import Iterable, Iterator
@@ -8,7 +8,7 @@ Item = TypeVar("Item")
 
 
 def ahead(items: Iterable[Item], count: int) -> Iterator[Item]:
-    """The items, each once `count` more have been drawn. Work that drawing one starts thus runs ahead."""
+    """Yields each item after taking `count` more. If taking an item starts a task, those tasks run concurrently."""
     drawn: collections.deque[Item] = collections.deque()
     for item in items:
         drawn.append(item)

@@ -1,4 +1,4 @@
-"""The bytes of a file, compressed or not, a block at a time."""
+"""Reads a file in blocks, and decompresses it if necessary."""
 
 import bz2
 import functools
@@ -17,26 +17,26 @@ BLOCK_BYTES = 1 << 18
 _MAX_LAYERS = 2  # A server may compress a compressed file again.
 _MAGIC = {
     "gzip": rb"\x1f\x8b",
-    "zstd": rb"\x28\xb5\x2f\xfd|[\x50-\x5f]\x2a\x4d\x18",  # pzstd begins with a frame to skip.
-    "bzip2": rb"BZh[1-9](1AY&SY|\x17rE8P\x90)",  # All of it, since text may begin "BZh".
+    "zstd": rb"\x28\xb5\x2f\xfd|[\x50-\x5f]\x2a\x4d\x18",  # pzstd starts with a skippable frame.
+    "bzip2": rb"BZh[1-9](1AY&SY|\x17rE8P\x90)",  # Text may also start with "BZh".
     "xz": rb"\xfd7zXZ\0",
 }
 
 
 class FileContent(NamedTuple):
-    """What a file holds, to be read once."""
+    """The decompressed content of a file. It can be read only once."""
 
     name: str
     head: bytes
     """The first block."""
     blocks: Iterator[bytes]
-    """All of them, the first too."""
+    """All blocks, including the first."""
     plain: IO[bytes] | None
-    """The file itself, unless it is compressed."""
+    """The file itself, or None if it is compressed."""
 
 
 def read_content(file: IO[bytes], name: str) -> FileContent:
-    """The content of `file`, which is left open. Compressed data that is damaged raises `DataError`."""
+    """Returns the content of `file`, which stays open. Damaged compressed data raises `DataError`."""
     content = _content(name, iter(functools.partial(_read_fully, file, BLOCK_BYTES), b""), file)
     for _ in range(_MAX_LAYERS):
         if kind := next((kind for kind, magic in _MAGIC.items() if re.match(magic, content.head)), None):
@@ -45,7 +45,7 @@ def read_content(file: IO[bytes], name: str) -> FileContent:
 
 
 class BlockFile(io.RawIOBase):
-    """Blocks as a file. `failed` says that getting the last one raised."""
+    """A binary file that reads from an iterator of blocks. `failed` is true if that iterator has raised."""
 
     def __init__(self, blocks: Iterator[bytes]) -> None:
         self._blocks, self._rest, self.failed = filter(None, blocks), memoryview(b""), False
@@ -71,35 +71,35 @@ def _content(name: str, blocks: Iterator[bytes], plain: IO[bytes] | None) -> Fil
 
 
 def _read_fully(file: Any, size: int) -> bytes:
-    """`size` bytes, or fewer only at the end: a pipe or socket may give fewer at any time."""
+    """Reads `size` bytes unless the file ends. A pipe or a socket may return fewer at any time."""
     data = file.read(size)
     while len(data) < size and (more := file.read(size - len(data))):
         data += more
     return data
 
 
-def _decompressed(packed: Any, kind: str, name: str) -> Iterator[bytes]:
+def _decompressed(compressed: Any, kind: str, name: str) -> Iterator[bytes]:
     try:
         if kind in ("gzip", "zstd"):
-            file = xopen(packed, "rb", threads=0, format="gz" if kind == "gzip" else "zst")
+            file = xopen(compressed, "rb", threads=0, format="gz" if kind == "gzip" else "zst")
         else:
-            file = BlockFile(_streams(packed, kind))  # type: ignore[assignment]
+            file = BlockFile(_decompress_streams(compressed, kind))  # type: ignore[assignment]
         yield from iter(functools.partial(file.read, BLOCK_BYTES), b"")
-    except Exception as error:  # Each decompressor has errors of its own.
-        if packed.failed:
+    except Exception as error:  # Each decompressor has its own error types.
+        if compressed.failed:
             raise
         problem = "cut off" if isinstance(error, EOFError) else f"damaged ({error})"
         raise DataError(f"{name}: the {kind} data is {problem}. Download or copy the file again.") from None
 
 
-def _streams(packed: BlockFile, kind: str) -> Iterator[bytes]:
-    """Python's own readers of bzip2 and xz take padding, or a damaged later stream, for the end of the file."""
+def _decompress_streams(compressed: BlockFile, kind: str) -> Iterator[bytes]:
+    """Decompresses bzip2 or xz. `bz2.open` and `lzma.open` silently stop at padding or at a damaged later stream."""
     data = b""
-    while data := data or packed.read(BLOCK_BYTES):
+    while data := data or compressed.read(BLOCK_BYTES):
         if data := data.lstrip(b"\0"):
             stream = bz2.BZ2Decompressor() if kind == "bzip2" else lzma.LZMADecompressor()
             while not stream.eof:
-                if stream.needs_input and not (data := data or packed.read(BLOCK_BYTES)):
+                if stream.needs_input and not (data := data or compressed.read(BLOCK_BYTES)):
                     raise EOFError
                 yield stream.decompress(data, BLOCK_BYTES)
                 data = stream.unused_data

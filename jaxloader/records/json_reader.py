@@ -1,4 +1,4 @@
-"""Records from JSON of any layout: objects, or lists of them, in a row."""
+"""The general reader of JSON: a series of objects, a list of them, or one object that contains them all."""
 
 import contextlib
 import io
@@ -9,39 +9,58 @@ from jaxloader.errors import DataError
 from jaxloader.records.batches import Row
 from jaxloader.records.decoding import text_file
 from jaxloader.records.fields import KNOWN_FIELDS, describe, fold
-from jaxloader.records.json_scanner import GAP, InvalidJsonError, JsonScanner, ValueTooLargeError, fault
+from jaxloader.records.json_scanner import (
+    IGNORED,
+    InvalidJsonError,
+    JsonScanner,
+    ValueTooLargeError,
+    find_problem,
+)
 from jaxloader.records.locations import JsonObject, RecordLocation, quoted
 from jaxloader.terminal import counted, warn
 
-# A first object that is longer than this may be a wrapper too large to hold, and is told by its beginning.
+# A first object that is longer than this may be a wrapper that does not fit in memory, so we judge by its start.
 _LOOKAHEAD = 2_000_000
-_LINE_IN_BRACKETS = re.compile(r"\[[^\n{]*[^\s\[{,][ \t]*\n\{")
-_GOES_ON_BELOW = re.compile(r'[^\n]*\n[ \t"]')
+# This is JSON Lines whose first line starts with a bracket, and not a list of records.
+_BAD_FIRST_LINE = re.compile(r"\[[^\n{]*[^\s\[{,][ \t]*\n\{")
+_CONTINUES_ON_NEXT_LINE = re.compile(r'[^\n]*\n[ \t"]')
 _END_OF_LINE = re.compile(r"[ \t]*,?[ \t]*(?:\n|\Z|(?=[{\ufeff\x1a\x1e\xa0#]|//))")
 _LIST_OF_OBJECTS = re.compile(r"\[\s*(?=\{)")
+_WRAPPER_KEYS = frozenset(
+    """annotations data dataset dev documents entries examples instances items records results rows samples
+    test train val validation""".split()  # noqa: SIM905
+)
 
 
 def read_json(
     blocks: Iterator[bytes], name: str, line: int | None = None, named_jsonl: bool = False
 ) -> Iterator[Row]:
-    """The records of a whole file, or of a part that begins on `line`, between two objects at the top level.
+    """Yields a record or an error for each object.
 
-    `named_jsonl` says that the file's name is that of JSON Lines.
+    Args:
+        blocks: The content, in UTF-8.
+        name: The file's name, for messages.
+        line: If given, `blocks` are a part of the file that starts between two top-level objects, on this line.
+        named_jsonl: Whether the file has a suffix of JSON Lines.
     """
-    cursor, count = JsonScanner(text_file(blocks, None), line or 1), 0
+    scanner, count = JsonScanner(text_file(blocks, None), line or 1), 0
     try:
-        if not line and cursor.peek() == "{":
-            yield from _held_by_first_object(cursor, name, named_jsonl)
-        while not line and cursor.peek() == "[" and not _LINE_IN_BRACKETS.match(cursor.text, cursor.at):
-            count = yield from _array(cursor, name, count)
-        yield from _objects(cursor, name)
+        if not line and scanner.next_character() == "{":
+            yield from _read_container(scanner, name, named_jsonl)
+        while (
+            not line
+            and scanner.next_character() == "["
+            and not _BAD_FIRST_LINE.match(scanner.text, scanner.at)
+        ):
+            count = yield from _read_list(scanner, name, count)
+        yield from _read_objects(scanner, name)
     except InvalidJsonError as error:
-        raise DataError(f"{RecordLocation(name, cursor.line, 0)}: {error}.") from None
+        raise DataError(f"{RecordLocation(name, scanner.line, 0)}: {error}.") from None
 
 
 def _row(value: object, name: str, line: int | None, entry: int | None) -> Row:
     if isinstance(value, dict):
-        if not (problem := fault(value)):
+        if not (problem := find_problem(value)):
             return value, line, entry
     elif isinstance(value, InvalidJsonError):
         problem = str(value)
@@ -50,182 +69,180 @@ def _row(value: object, name: str, line: int | None, entry: int | None) -> Row:
     return DataError(f"{RecordLocation(name, line, 0, entry)}: {problem}."), line, entry
 
 
-def _objects(cursor: JsonScanner, name: str) -> Iterator[Row]:
-    one_a_line = False
-    while cursor.peek():
-        line = cursor.line
+def _read_objects(scanner: JsonScanner, name: str) -> Iterator[Row]:
+    """Reads a series of objects. After invalid JSON it continues on the next line, if that is safe."""
+    one_per_line = False
+    while scanner.next_character():
+        line = scanner.line
         try:
-            value, end = cursor.look()
-            if match := _END_OF_LINE.match(cursor.text, end):
+            value, end = scanner.peek_value()
+            if match := _END_OF_LINE.match(scanner.text, end):
                 end = match.end()
             elif isinstance(value, dict):
-                rest = quoted(cursor.text[end : end + 100].partition("\n")[0])
+                rest = quoted(scanner.text[end : end + 100].partition("\n")[0])
                 raise InvalidJsonError(
-                    f"the record is not valid JSON: {rest} follows its closing brace. Mend or remove it"
+                    f"the record is not valid JSON: {rest} follows its closing brace. Fix or remove the record"
                 )
         except InvalidJsonError as error:
-            # Inside a record of several lines, the next line might pass for a record of its own.
-            if not one_a_line and _GOES_ON_BELOW.match(cursor.text, cursor.at):
+            # In a record that has several lines, the next line could be mistaken for a record.
+            if not one_per_line and _CONTINUES_ON_NEXT_LINE.match(scanner.text, scanner.at):
                 raise
             value = error
         else:
-            cursor.move(end)
-            one_a_line = cursor.line <= line + 1
+            scanner.move(end)
+            one_per_line = scanner.line <= line + 1
         yield _row(value, name, line, None)
-        if cursor.line == line and not isinstance(value, dict):
-            cursor.skip_line()
+        if scanner.line == line and not isinstance(value, dict):
+            scanner.skip_line()
 
 
-def _items(cursor: JsonScanner, closing: str) -> Iterator[int]:
-    """Stops at each item of the list or object at the cursor, for the caller to take. Gives its number."""
-    cursor.at += 1
+def _items(scanner: JsonScanner, closing: str) -> Iterator[int]:
+    """Advances to each item of the current list or object, and yields its index. The caller must read the item."""
+    scanner.at += 1
     count = 0
-    while (character := cursor.peek()) != closing:
+    while (character := scanner.next_character()) != closing:
         if not character:
             items = counted(count, "record" if closing == "]" else "key")
             raise InvalidJsonError(f"the JSON is cut off: the file ends after {items}. Copy or save it again")
         yield count
         count += 1
-        if cursor.text.startswith(",", cursor.at) or (character := cursor.peek()) == ",":
-            cursor.at += 1
+        if scanner.text.startswith(",", scanner.at) or (character := scanner.next_character()) == ",":
+            scanner.at += 1
         elif character not in (closing, ""):
             raise InvalidJsonError(
                 f"the JSON is not valid: a comma must come before {quoted(character)}. Add one"
             )
-    cursor.at += 1
+    scanner.at += 1
 
 
-def _keys(cursor: JsonScanner) -> Iterator[str]:
-    """The keys of the object at the cursor. After each, the caller must take the value that follows."""
-    for _ in _items(cursor, "}"):
-        if not isinstance(key := cursor.take(), str) or cursor.peek() != ":":
+def _keys(scanner: JsonScanner) -> Iterator[str]:
+    """Yields the keys of the current object. After each key, the caller must read its value."""
+    for _ in _items(scanner, "}"):
+        if not isinstance(key := scanner.read_value(), str) or scanner.next_character() != ":":
             raise InvalidJsonError(
-                "the JSON is cut off or not valid: a key and a colon must come here. Mend the file"
+                "the JSON is cut off or not valid: expected a key and a colon. Fix the file"
             )
-        cursor.at += 1
-        cursor.peek()
+        scanner.at += 1
+        scanner.next_character()
         yield key
 
 
-def _array(cursor: JsonScanner, name: str, count: int = 0) -> Generator[Row, None, int]:
-    """The records of the list at the cursor, which follow `count` others. Returns the new count."""
-    previous = cursor.line
-    for _ in _items(cursor, "]"):
-        line, entry = cursor.line, count if cursor.line == previous else None
+def _read_list(scanner: JsonScanner, name: str, count: int = 0) -> Generator[Row, None, int]:
+    """Yields the records of the current list, which follow `count` earlier ones, and returns the new count."""
+    previous = scanner.line
+    for _ in _items(scanner, "]"):
+        line, entry = scanner.line, count if scanner.line == previous else None
         try:
-            value = cursor.take()
+            value = scanner.read_value()
         except InvalidJsonError as error:
             raise DataError(f"{RecordLocation(name, line, 0, entry)}: {error}.") from None
         yield _row(value, name, line, entry)
-        previous, count = cursor.line, count + 1
+        previous, count = scanner.line, count + 1
     return count
 
 
-def _held_by_first_object(cursor: JsonScanner, name: str, named_jsonl: bool) -> Iterator[Row]:
-    """The records inside the first object, if it holds them all. Otherwise none, and the cursor stays."""
+def _read_container(scanner: JsonScanner, name: str, named_jsonl: bool) -> Iterator[Row]:
+    """Returns the records if the first object contains them all. Otherwise returns none, without advancing."""
     try:
-        whole, end = cursor.look(_LOOKAHEAD)
+        first, end = scanner.peek_value(_LOOKAHEAD)
     except InvalidJsonError:
-        # A wrapper's reader can name the very record. Of JSON Lines, the first line is merely long or bad.
-        key = wrapper_key(_beginning(cursor.text[cursor.at :]))
-        if key and (fold(key) in WRAPPER_KEYS or _GOES_ON_BELOW.match(cursor.text, cursor.at)):
-            return _wrapped(cursor, name, key)
+        # The object is long or invalid. If it is a wrapper, reading it piece by piece can name the bad record.
+        key = _wrapper_key(_parse_prefix(scanner.text[scanner.at :]))
+        if key and (fold(key) in _WRAPPER_KEYS or _CONTINUES_ON_NEXT_LINE.match(scanner.text, scanner.at)):
+            return _read_wrapper(scanner, name, key)
         try:
-            whole, end = cursor.look()
+            first, end = scanner.peek_value()
         except InvalidJsonError as error:
-            return _wrapped(cursor, name, key) if key and isinstance(error, ValueTooLargeError) else iter(())
-    if not GAP.fullmatch(cursor.text, end):
+            return (
+                _read_wrapper(scanner, name, key)
+                if key and isinstance(error, ValueTooLargeError)
+                else iter(())
+            )
+    if not IGNORED.fullmatch(scanner.text, end):
         return iter(())
-    is_a_line = named_jsonl and cursor.text.find("\n", cursor.at, end) < 0
-    if (key := wrapper_key(whole)) and (not is_a_line or fold(key) in WRAPPER_KEYS):
-        return _wrapped(cursor, name, key)
-    rows = frame_rows(whole)
-    if rows and is_a_line:
+    is_jsonl_line = named_jsonl and scanner.text.find("\n", scanner.at, end) < 0
+    if (key := _wrapper_key(first)) and (not is_jsonl_line or fold(key) in _WRAPPER_KEYS):
+        return _read_wrapper(scanner, name, key)
+    rows = _pandas_rows(first)
+    if rows and is_jsonl_line:
         warn(
-            f"{name} is one line, laid out as pandas saves a table, so it is read as {counted(len(rows), 'row')}."
+            f"{name} is one line in the layout of a pandas table, so it is read as {counted(len(rows), 'row')}."
         )
-    if rows is None and (rows := column_rows(whole)):
+    if rows is None and (rows := _rows_from_columns(first)):
         warn(
-            f"{name} is one object of equally long lists, so they are read as {counted(len(rows), 'record')}."
+            f"{name} is one object whose lists have equal lengths, so it is read as {counted(len(rows), 'record')}."
         )
     if not rows:
         return iter(())
-    if any(isinstance(part, dict) and type(part) is not dict for part in (whole, *whole.values())):
-        raise InvalidJsonError(fault(whole))  # A key is given twice, which the rows no longer show.
-    cursor.move(end)
+    if any(isinstance(part, dict) and type(part) is not dict for part in (first, *first.values())):
+        raise InvalidJsonError(find_problem(first))  # The rows would hide this duplicate key.
+    scanner.move(end)
     return (_row(row, name, None, number) for number, row in enumerate(rows))
 
 
-def _beginning(text: str) -> JsonObject:
-    """The object that `text` begins, as far as it can be read. A list that cannot has its first object."""
-    cursor = JsonScanner(io.StringIO(), text=text)
+def _parse_prefix(text: str) -> JsonObject:
+    """Returns the complete members of the object that `text` starts. An incomplete list keeps its first object."""
+    scanner = JsonScanner(io.StringIO(), text=text)
     members: JsonObject = {}
     with contextlib.suppress(InvalidJsonError):
-        for key in _keys(cursor):
+        for key in _keys(scanner):
             members[key] = None
-            if opening := _LIST_OF_OBJECTS.match(cursor.text, cursor.at):
+            if opening := _LIST_OF_OBJECTS.match(scanner.text, scanner.at):
                 members[key] = [{}]
-                members[key] = [JsonScanner(io.StringIO(), text=cursor.text[opening.end() :]).take()]
-            cursor.take()
+                members[key] = [JsonScanner(io.StringIO(), text=scanner.text[opening.end() :]).read_value()]
+            scanner.read_value()
     return members
 
 
-def _wrapped(cursor: JsonScanner, name: str, records_key: str) -> Iterator[Row]:
+def _read_wrapper(scanner: JsonScanner, name: str, records_key: str) -> Iterator[Row]:
+    """Yields the records of the list under `records_key` in the current object."""
     others, found = [], False
-    for key in _keys(cursor):
-        if key == records_key and not found and cursor.peek() == "[":
+    for key in _keys(scanner):
+        if key == records_key and not found and scanner.next_character() == "[":
             found = True
-            yield from _array(cursor, name)
+            yield from _read_list(scanner, name)
         elif key == records_key or (
-            fold(key) in WRAPPER_KEYS and _LIST_OF_OBJECTS.match(cursor.text, cursor.at)
+            fold(key) in _WRAPPER_KEYS and _LIST_OF_OBJECTS.match(scanner.text, scanner.at)
         ):
             raise InvalidJsonError(
                 f"there are records under both {quoted(records_key)} and {quoted(key)}. "
                 "Save each list as a file of its own"
             )
         else:
-            cursor.take()
+            scanner.read_value()
             others.append(quoted(key))
-    if cursor.peek():
+    if scanner.next_character():
         raise InvalidJsonError(
-            f"more follows the object whose {quoted(records_key)} was read as the list of records. "
+            f"the records were read from {quoted(records_key)}, but the file continues after that object. "
             "Save the records as one list, or as JSON Lines"
         )
     if others:
-        left_out = ", ".join(others[:12])
-        warn(f"{name}: the records are read from {quoted(records_key)}, and {left_out} beside it left out.")
+        ignored = ", ".join(others[:12])
+        warn(f"{name}: the records are read from {quoted(records_key)}. Other keys are ignored: {ignored}.")
 
 
-WRAPPER_KEYS = frozenset(
-    """annotations data dataset dev documents entries examples instances items records results rows samples
-    test train val validation""".split()  # noqa: SIM905
-)
-
-
-def wrapper_key(whole: JsonObject) -> str | None:
-    """The key of the list of records, as in {"version": 2, "data": [...]}, unless `whole` is a record."""
-    if _is_record(whole):
+def _wrapper_key(first: JsonObject) -> str | None:
+    """Returns the key of the records in an object like {"version": 2, "data": [...]}, or None for a record."""
+    if _is_record(first):
         return None
-    for key, value in whole.items():
+    for key, value in first.items():
         holds_objects = isinstance(value, list) and value and isinstance(value[0], dict)
-        if holds_objects and (fold(key) in WRAPPER_KEYS or len(whole) == 1 or _is_record(value[0])):
+        if holds_objects and (fold(key) in _WRAPPER_KEYS or len(first) == 1 or _is_record(value[0])):
             return key
-    return next((key for key, value in whole.items() if value == [] and fold(key) in WRAPPER_KEYS), None)
+    return next((key for key, value in first.items() if value == [] and fold(key) in _WRAPPER_KEYS), None)
 
 
-def frame_rows(whole: JsonObject) -> list[JsonObject] | None:
-    """The rows of a table in one of the layouts that pandas writes, or None."""
-    values = list(whole.values())
+def _pandas_rows(first: JsonObject) -> list[JsonObject] | None:
+    """Returns the rows of a table in a layout of pandas' `to_json`, or None."""
+    values = list(first.values())
     if values and all(isinstance(value, dict) and value for value in values):
-        if all(map(str.isdecimal, whole)):  # orient="index"
+        if all(map(str.isdecimal, first)):  # orient="index"
             return values
-        labels = values[0].keys()
-        if all(map(str.isdecimal, labels)) and all(
-            value.keys() == labels for value in values
-        ):  # The default.
-            return [{key: column[label] for key, column in whole.items()} for label in labels]
-    if whole.keys() - {"index"} == {"columns", "data"}:  # orient="split"
-        names, rows = whole["columns"], whole["data"]
+        labels = values[0].keys()  # orient="columns"
+        if all(map(str.isdecimal, labels)) and all(value.keys() == labels for value in values):
+            return [{key: column[label] for key, column in first.items()} for label in labels]
+    if first.keys() - {"index"} == {"columns", "data"}:  # orient="split"
+        names, rows = first["columns"], first["data"]
         if (
             _all_are(names, str)
             and len(set(names)) == len(names)
@@ -236,19 +253,19 @@ def frame_rows(whole: JsonObject) -> list[JsonObject] | None:
     return None
 
 
-def column_rows(whole: JsonObject) -> list[JsonObject] | None:
-    """The rows of {"prompt": ["a", "b"], "completion": ["c", "d"]}, or None.
+def _rows_from_columns(first: JsonObject) -> list[JsonObject] | None:
+    """Returns the rows of {"prompt": ["a", "b"], "completion": ["c", "d"]}, or None.
 
-    One column must be text under a known name, since {"input_ids": [...], "labels": [...]} is one record.
+    One column must be text with a known field name, because {"input_ids": [...], "labels": [...]} is one record.
     """
-    columns = list(whole.values())
+    columns = list(first.values())
     if not _all_are(columns, list) or len(set(map(len, columns))) != 1:
         return None
     if not any(
-        fold(key) in KNOWN_FIELDS and column and _all_are(column, str) for key, column in whole.items()
+        fold(key) in KNOWN_FIELDS and column and _all_are(column, str) for key, column in first.items()
     ):
         return None
-    return [dict(zip(whole, row, strict=True)) for row in zip(*columns, strict=True)]
+    return [dict(zip(first, row, strict=True)) for row in zip(*columns, strict=True)]
 
 
 def _is_record(value: JsonObject) -> bool:

@@ -1,4 +1,4 @@
-"""Nested values as they were before a table writer saved them."""
+"""Restores the lists and dicts that CSV, Arrow, pandas and NumPy change when they store them in a table."""
 
 import ast
 import json
@@ -14,7 +14,7 @@ from jaxloader.records.locations import JsonObject
 
 _ESCAPE = r"""\\[\\'"nrtxuU]"""
 _PRINTED = re.compile(
-    rf"""[\s,)]+|(?:array|np\.\w+)\(|(?:dtype|shape)=\(?[^)]*  # Commas and NumPy's calls are passed over.
+    rf"""[\s,)]+|(?:array|np\.\w+)\(|(?:dtype|shape)=\(?[^)]*  # Commas and NumPy's calls are skipped.
     |(?P<mark>[\[{{:])
     |(?P<value>'(?:[^'\\]++|{_ESCAPE})*+'|"(?:[^"\\]++|{_ESCAPE})*+"|[\]}}]|\.\.\.
         |(?:True|False|None|nan|np\.True_|np\.False_|-?\d[\d.]*+(?:e[-+]\d+)?)(?![\w-]))""",
@@ -24,9 +24,9 @@ _NUMPY_WORDS = {"nan": "None", "np.True_": "True", "np.False_": "False"}
 
 
 def parse_nested(value: object, where: object = None) -> Any:
-    r"""The list or dict that a cell holds as JSON, or as Python or NumPy print it. Any other value as it is.
+    r"""Parses a cell that holds a list or dict as JSON, or as Python or NumPy print it. Returns other values as is.
 
-    With `where`, which opens the message, a list that NumPy has shortened with "..." is an error.
+    If `where` is given, a list that NumPy has shortened with "..." raises an error that starts with `where`.
 
     >>> parse_nested('[{"a": null}]'), parse_nested("[{'a': 1}\n {'a': array([2, 3])}]"), parse_nested("[a, b]")
     ([{'a': None}], [{'a': 1}, {'a': [2, 3]}], '[a, b]')
@@ -42,8 +42,8 @@ def parse_nested(value: object, where: object = None) -> Any:
         except json.JSONDecodeError:
             if "..." not in (tokens := _python_tokens(text)):
                 (parsed,) = ast.literal_eval("".join(tokens))
-                json.dumps(parsed)  # It raises for a set.
-                # NumPy prints what pandas got from Arrow.
+                json.dumps(parsed)  # This raises for a set.
+                # If Python would print this differently, then NumPy printed it, and it came through pandas.
                 return parsed if repr(parsed) == text else _from_pandas([parsed])[0]
     except (ValueError, TypeError, SyntaxError, RecursionError, MemoryError):
         return value
@@ -56,7 +56,7 @@ def parse_nested(value: object, where: object = None) -> Any:
 
 
 def _python_tokens(text: str) -> list[str]:
-    """`text` with a comma after each value: NumPy prints none, and Python would join ['a' 'b'] into one."""
+    """Tokenizes `text` and adds a comma after each value. NumPy prints none, and Python would join ['a' 'b']."""
     tokens: list[str] = []
     at = 0
     while at < len(text):
@@ -71,7 +71,7 @@ def _python_tokens(text: str) -> list[str]:
 
 
 def drop_null_padding(value: Any, *, inner: bool = False) -> Any:
-    """`value` without the null keys that Arrow adds, to give each object of a column the keys of all.
+    """Removes the null keys that Arrow adds so that all objects in a column have the same keys.
 
     >>> drop_null_padding([{"a": 1, "b": None}, {"role": "user", "content": None}])
     [{'a': 1}, {'role': 'user', 'content': None}]
@@ -80,7 +80,7 @@ def drop_null_padding(value: Any, *, inner: bool = False) -> Any:
         return [drop_null_padding(item, inner=inner) for item in value]
     if type(value) is not dict:
         return _from_pandas([value])[0] if isinstance(value, np.ndarray) else value
-    # A message whose text is null is an empty one, and not one that lacks a key.
+    # A chat message keeps its null text, which means that it is empty.
     kept = None if inner else "content" if value.get("role") else "value" if value.get("from") else None
     return {
         key: drop_null_padding(item, inner=True)
@@ -94,7 +94,7 @@ def _holds_containers(value: object) -> bool:
 
 
 def _from_pandas(cells: list, *, whole_column: bool = False) -> list:
-    """Cells that pandas made of Arrow's lists, as they were before: without arrays, padding or false floats.
+    """Restores cells that pandas made from Arrow's lists: no arrays, no null padding, and integers as integers.
 
     >>> _from_pandas([np.array([{"a": 1.0, "b": None}]), np.array([{"a": None, "b": 2.5}])])
     [[{'a': 1}], [{'b': 2.5}]]
@@ -112,10 +112,10 @@ def _without_arrays(value: Any) -> Any:
 
 
 def _restore_integers(values: list, whole_column: bool) -> None:
-    """pandas makes floats of the integers under a key that is null in any row. This undoes that, in place.
+    """Converts floats back to integers, in place. pandas makes them floats if their key is null in any row.
 
-    `values` are all that stand at one place in the cells. Where other rows cannot be seen, a null under any
-    key shows that the objects are padded.
+    `values` are the values at the same path in each cell. If they are not the `whole_column`, a null under any
+    key is taken as evidence that the objects are padded.
     """
     while any(type(value) is list for value in values):
         values = [item for value in values if _holds_containers(value) for item in value]
@@ -133,7 +133,7 @@ def _restore_integers(values: list, whole_column: bool) -> None:
 
 
 def arrow_records(table: Any) -> list[JsonObject]:
-    """The rows of an Arrow table or batch."""
+    """Returns the rows of an Arrow table or batch as dicts."""
     records = table.to_pylist()
     for column in table.schema:
         name, kind, spelled = column.name, column.type, str(column.type)
@@ -145,7 +145,7 @@ def arrow_records(table: Any) -> list[JsonObject]:
 
 
 def _decoded(value: Any, kind: Any) -> Any:
-    """`value` with dicts for Arrow's maps, which come as pairs, and with what is of its JSON type parsed."""
+    """Converts Arrow's maps from lists of pairs to dicts, and parses the values of its JSON type."""
     if isinstance(value, dict):
         return {key: _decoded(item, kind.field(key).type) for key, item in value.items()}
     if isinstance(value, list) and hasattr(kind, "item_type"):
@@ -157,10 +157,10 @@ def _decoded(value: Any, kind: Any) -> Any:
 
 
 def table_records(table: Any) -> Iterable[object] | None:
-    """The rows of a table of Arrow, pandas, Polars or Hugging Face's `datasets`. None for anything else."""
+    """Returns the rows of a table of Arrow, pandas, Polars or Hugging Face `datasets`, or None for anything else."""
     if hasattr(table, "columns") and hasattr(table, "iterrows"):
         rows = table.astype(object).where(table.notna(), None).to_dict("records")
-        # Arrow's lists come as arrays. Those of numbers are far smaller so, and stay until their row is read.
+        # pandas stores Arrow's lists as arrays. Arrays of numbers are compact, so they are converted row by row.
         for key in rows[0] if rows else ():
             holders = [row for row in rows if type(row[key]) is np.ndarray and row[key].dtype == object]
             cells = _from_pandas([row[key] for row in holders], whole_column=True)
@@ -175,7 +175,7 @@ def table_records(table: Any) -> Iterable[object] | None:
     if hasattr(table, "to_pylist"):
         return arrow_records(table) if hasattr(table, "schema") else table.to_pylist()
     if hasattr(table, "features") and hasattr(table, "with_format"):
-        # Its JSON type is not padded, so that a null there was meant.
+        # Columns of its JSON type are not padded, so their nulls are kept.
         exact = {name for name, feature in (table.features or {}).items() if "Json(" in repr(feature)}
         return (
             {key: item if key in exact else drop_null_padding(item) for key, item in row.items()}

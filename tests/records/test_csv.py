@@ -9,7 +9,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import jaxloader as jl
-from jaxloader.records.csv_reader import Dialect, read_csv
+from jaxloader.records.csv_dialect import Dialect
+from jaxloader.records.csv_reader import read_csv
 
 pytestmark = pytest.mark.filterwarnings("error")
 
@@ -116,6 +117,11 @@ def test_a_first_line_of_words_is_the_header_whatever_the_cells_hold(load, rows)
 def test_a_title_of_several_lines_may_begin_with_a_lone_word(load, separator):
     with pytest.warns(UserWarning, match="taken to be line 3"):
         assert load("Report\nby us\nx,y\n1,2\n".replace(",", separator), "a.csv") == [{"x": "1", "y": "2"}]
+
+
+def test_comments_above_unfamiliar_columns_are_never_the_header(load):
+    with pytest.warns(UserWarning, match="taken to be line 3"):
+        assert load("# exported\n# twice\nx;y\n1;2\n", "a.csv") == [{"x": "1", "y": "2"}]
 
 
 def test_a_row_that_names_groups_of_columns_is_a_title(load):

@@ -277,7 +277,7 @@ def test_a_compression_bomb_is_refused_before_it_is_parsed(load, piece):
         (b'prompt,completion\na,"', b"a" * 999 + b"\n", "line 2: the record is longer.* open quote"),
         (b"", b" ", "without a record"),
         (b'{"a": 1}', b"\n", "without a record"),
-        (b"prompt,completion\n", b"\n", "rows on end are blank"),
+        (b"prompt,completion\n", b"\n", "consecutive rows are blank"),
     ],
     ids=["jsonl", "array", "csv", "quote", "spaces", "lines", "rows"],
 )

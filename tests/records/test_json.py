@@ -75,7 +75,7 @@ def test_an_empty_list_is_no_records(load, text):
 @pytest.mark.parametrize("key", ["data", "stories"])
 def test_what_stands_beside_a_wrapped_list_is_reported(load, count, key):
     records = [{"text": "a" * 10_000}] * count
-    with pytest.warns(UserWarning, match=f"read from '{key}', and 'info', 'version' beside it left out"):
+    with pytest.warns(UserWarning, match=f"read from '{key}'. Other keys are ignored: 'info', 'version'"):
         assert load(json.dumps({"info": {"by": ["x"]}, key: records, "version": 2})) == records
 
 
@@ -127,8 +127,8 @@ def test_a_number_used_as_text_keeps_its_spelling(load, spelling):
 BAD = {
     '{"text": "cut': "not closed.* field 'text'",
     '{"text": "a", "id":': "not valid JSON",
-    '{"text": "a" "id": 1}': "a comma or closing bracket must come.* field 'text'",
-    "{'text': 'a'}": "a key in double quotes",
+    '{"text": "a" "id": 1}': "expecting ',' delimiter.* field 'text'",
+    "{'text': 'a'}": "property name enclosed in double quotes",
     '{"text": "C:\\users"}': "escape.* field 'text'",
     '{"text": "a"} and more': "'? and more' follows|a comma must come",
     "oops": "not valid JSON",
@@ -209,5 +209,5 @@ def test_damage_with_no_sure_way_on_is_never_skipped(sift, text, message):
 
 
 def test_the_only_line_of_json_lines_is_not_taken_for_a_table_in_silence(load):
-    with pytest.warns(UserWarning, match="as pandas saves a table, so it is read as 2 rows"):
+    with pytest.warns(UserWarning, match="layout of a pandas table, so it is read as 2 rows"):
         assert load('{"scores": {"0": 1, "1": 2}}\n', "a.jsonl") == [{"scores": 1}, {"scores": 2}]

@@ -49,7 +49,7 @@ def draw(
         jl.mix(sources, dict(zip(FILES, (7, 3), strict=True))) if mixed else sources[FILES[0]],
         ROWS,
         sampler=jl.block_shuffle() if blocks else jl.shuffled_indices,
-        sharding=jax.make_mesh((hosts,), ("data",)),
+        sharding=jax.sharding.Mesh(jax.devices(), ("data",)),
     )
     jax.block_until_ready(loader.batch(0))
     before, start = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss, time.perf_counter()

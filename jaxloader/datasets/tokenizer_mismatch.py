@@ -20,7 +20,9 @@ def tokenizer_mismatch(sources: Sequence[Source]) -> TokenizerMismatch | None:
     """Returns how the tokenizers of these sources differ, or None if no difference is known."""
     encoders, stored = _tokenizers_of(sources)
     sizes = {info.vocab_size for info in stored} | {encoder.engine.size for encoder in encoders}
-    names = ", ".join(dict.fromkeys(repr(each.name) for each in [*encoders, *stored]))
+    names = ", ".join(
+        dict.fromkeys(map(repr, [each.name for each in encoders] + [info.name for info in stored]))
+    )
     if len({encoder.fingerprint for encoder in encoders}) > 1 or len(sizes) > 1:
         return TokenizerMismatch(
             True,

@@ -31,8 +31,8 @@ def _corpus(path: Path, needle: list[int]) -> jl.Corpus:
     return jl.load_tokens(path)
 
 
-def _peak_mb(data: jl.TokenDataset, tok: jl.Tokenizer) -> float:
-    loader = jl.DataLoader(data, 64, shuffle=True, epochs=1)
+def _peak_mb(corpus: jl.Corpus, tok: jl.Tokenizer) -> float:
+    loader = jl.DataLoader(jl.TokenDataset(corpus, CONTEXT_LEN, CONTEXT_LEN), 64, shuffle=True, epochs=1)
     tracemalloc.start()
     loader.search(TEXT, tok)
     peak = tracemalloc.get_traced_memory()[1]
@@ -66,8 +66,7 @@ def run(report: Report, scratch: Path) -> None:
         {name: partial(seconds, each) for name, each in searches.items()}, rounds=3
     ).items():
         report.figure(name, TOKENS / time / 1e6, "M tokens/s", at_least=200)
-    tenth = jl.TokenDataset(jl.split(corpus, 0.1)[0], CONTEXT_LEN, CONTEXT_LEN)
-    little, much = (_peak_mb(data, tok) for data in (tenth, datasets["windows"]))
+    little, much = (_peak_mb(part, tok) for part in (jl.split(corpus, 0.1)[0], corpus))
     report.figure("peak memory, searching windows", much, "MB", at_most=32)
     report.figure("the same / for a tenth of the tokens", much / little, "x", at_most=1.25)
     path.unlink()

@@ -17,46 +17,41 @@ IMPORT_ADVICE = (
     'Read its documents with the library that wrote them, and pass those to jl.convert(documents, "corpus", '
     '"jaxloader"). docs/guides/importing.md shows how'
 )
-_UNPACK = "If it holds a token file, unpack it first"
+_UNPACK = f"If it holds a token file, unpack it first. {RECORDS_ADVICE}"
 _RESAVE = "Read the ids with the program that wrote them, and save them with np.save"
-_PICKLE = f"a Python pickle, which jaxloader never loads. {_RESAVE}"
+_PICKLE = "a Python pickle, which jaxloader never loads"
 
-# How a file begins, and what it is then. The files of the first table may hold records.
-_RECORD_CONTAINERS = {
-    rb"\x1f\x8b\x08[\x00-\x1f]": f"a gzip archive. {_UNPACK}",
-    rb"\x28\xb5\x2f\xfd": f"a zstd archive. {_UNPACK}",
-    rb"\xfd7zXZ\x00": f"an xz archive. {_UNPACK}",
-    rb"\x5d\x00\x00..\xff{8}": f"an lzma archive. {_UNPACK}",
-    rb"BZh[1-9](1AY&SY|\x17rE8P)": f"a bzip2 archive. {_UNPACK}",
-    rb"\x04\x22\x4d\x18": f"an lz4 archive. {_UNPACK}",
-    rb"7z\xbc\xaf\x27\x1c": f"a 7z archive. {_UNPACK}",
-    rb"Rar!\x1a\x07": f"a RAR archive. {_UNPACK}",
-    rb".{257}ustar[ \x00]": f"a tar archive. {_UNPACK}",
-    rb"PAR1": "a Parquet file",
-}
-_OTHER_FILES = {
-    rb"PK(\x03\x04|\x05\x06)": f"a zip archive, such as a .npz or PyTorch file. {_RESAVE}",
-    rb"\x80[\x04\x05]\x95.{4}\0{4}|\x80\x02\x8a\x0al\xfc\x9c": _PICKLE,
-    rb"ARROW1|\xff{4}..\x00\x00\x10\x00\x00\x00": f"an Arrow file, as in a Hugging Face dataset. {IMPORT_ADVICE}",
-    rb"\x83\xaf\x70\xd1\x0d\x88\x4a\x3f": f"an ArrayRecord or Riegeli file. {IMPORT_ADVICE}",
-    rb"LITPKDS": (
-        "a packed chunk of litgpt, whose ids follow a header of 24 bytes. Pass np.fromfile(path, dtype, "
-        "offset=24) for each chunk to jl.convert. docs/guides/importing.md shows how"
-    ),
-    rb"\x89HDF\r\n": f"an HDF5 file. {_RESAVE}",
-    rb"SQLite format 3": f"an SQLite database. {_RESAVE}",
-    rb'...\x00{5}\{"': f"a safetensors file. {_RESAVE}",
-    rb"GGUF.\x00\x00\x00|\n.\n.<(unk|pad)>": "a GGUF or SentencePiece model. Pass a file of token ids",
-    rb"%PDF-|\x89PNG\r\n|\xff\xd8\xff[\xe0\xe1]..(JFIF|Exif)|GIF8[79]a|\x7fELF": (
-        "a document, a picture or a program. Pass a file of token ids"
-    ),
-    rb"MMIDIDX|TNTIDX": "a Megatron index. Name it NAME.idx, and put it beside its token file NAME.bin",
-    rb".{10,12}\{'descr':": f"a .npy file whose magic number is damaged. {COPY_AGAIN}",
-    re.escape(LFS): LFS_POINTER,
-}
+# For each way out: the kinds of file that it serves, and how each begins.
 _SIGNATURES = {
-    re.compile(pattern, re.DOTALL): (kind, pattern in _RECORD_CONTAINERS)
-    for pattern, kind in (_RECORD_CONTAINERS | _OTHER_FILES).items()
+    _UNPACK: {
+        "a gzip archive": rb"\x1f\x8b\x08[\x00-\x1f]",
+        "a zstd archive": rb"\x28\xb5\x2f\xfd",
+        "an xz archive": rb"\xfd7zXZ\x00",
+        "an lzma archive": rb"\x5d\x00\x00..\xff{8}",
+        "a bzip2 archive": rb"BZh[1-9](1AY&SY|\x17rE8P)",
+        "an lz4 archive": rb"\x04\x22\x4d\x18",
+        "a 7z or RAR archive": rb"7z\xbc\xaf\x27\x1c|Rar!\x1a\x07",
+        "a tar archive": rb".{257}ustar[ \x00]",
+    },
+    RECORDS_ADVICE: {"a Parquet file": rb"PAR1"},
+    IMPORT_ADVICE: {
+        "an Arrow file, as in a Hugging Face dataset": rb"ARROW1|\xff{4}..\x00\x00\x10\x00\x00\x00",
+        "an ArrayRecord or Riegeli file": rb"\x83\xaf\x70\xd1\x0d\x88\x4a\x3f",
+        "a packed chunk of litgpt": rb"LITPKDS",
+    },
+    _RESAVE: {
+        "a zip archive, such as a .npz or PyTorch file": rb"PK(\x03\x04|\x05\x06)",
+        _PICKLE: rb"\x80[\x04\x05]\x95.{4}\0{4}|\x80\x02\x8a\x0al\xfc\x9c",
+        "an HDF5 file": rb"\x89HDF\r\n",
+        "an SQLite database": rb"SQLite format 3",
+        "a safetensors file": rb'...\x00{5}\{"',
+    },
+    "Pass a file of token ids": {
+        "a GGUF or SentencePiece model": rb"GGUF.\x00\x00\x00|\n.\n.<(unk|pad)>",
+        "a document, a picture or a program": rb"%PDF-|\x89PNG\r\n|\xff\xd8\xff...(JFIF|Exif)|GIF8[79]a|\x7fELF",
+    },
+    "Name it NAME.idx, and put it beside its token file NAME.bin": {"a Megatron index": rb"MMIDIDX|TNTIDX"},
+    COPY_AGAIN: {"a .npy file whose magic number is damaged": rb".{10,12}\{'descr':"},
 }
 
 # A name in capitals, soon followed by the zeros of a small number. Ids spell that less than once in a million.
@@ -73,11 +68,16 @@ class NotTokensError(DataError):
 
 def refuse_other_files(file: File, head: bytes, dtype: np.dtype | None) -> None:
     """Raises if the file, which begins with `head`, is clearly not raw ids. `dtype` is what the user passed."""
-    for signature, (kind, may_hold_records) in _SIGNATURES.items():
-        if signature.match(head):
-            raise _records_error(file, kind) if may_hold_records else DataError(f"{file.name} is {kind}.")
-    if _is_old_pickle(file, head):
-        raise DataError(f"{file.name} is {_PICKLE}.")
+    for advice, kinds in _SIGNATURES.items():
+        for kind, signature in kinds.items():
+            if re.match(signature, head, re.DOTALL):
+                error = NotTokensError if advice in (_UNPACK, RECORDS_ADVICE) else DataError
+                raise error(f"{file.name} is {kind}. {advice}.")
+    if head.startswith(LFS):
+        raise DataError(f"{file.name} is {LFS_POINTER}.")
+    # An old pickle has no frame. Common ids begin like one, so its last byte must fit too.
+    if re.match(rb"\x80[\x02-\x05][BX\]}(c\x8e]", head) and file.read(file.size - 1, 1) == b".":
+        raise DataError(f"{file.name} is {_PICKLE}. {_RESAVE}.")
     if _is_offset_table(file, head):
         raise DataError(f"{file.name} is a Mosaic MDS shard or a LitData chunk. {IMPORT_ADVICE}.")
     if _is_tfrecord(head):
@@ -103,14 +103,6 @@ def refuse_other_files(file: File, head: bytes, dtype: np.dtype | None) -> None:
 
 def _records_error(file: File, kind: str) -> NotTokensError:
     return NotTokensError(f"{file.name} is {kind}. {RECORDS_ADVICE}.")
-
-
-def _is_old_pickle(file: File, head: bytes) -> bool:
-    """Returns whether this is a pickle without a frame. Common ids begin like one, so its end must fit too."""
-    return bool(
-        re.match(rb"\x80[\x02-\x05][BX\]}(c\x8e]", head)
-        and re.search(rb"(\x94|[qa-eQRstu].?|r.{4})\.\Z", file.read(max(0, file.size - 6), 6), re.DOTALL)
-    )
 
 
 def _is_offset_table(file: File, head: bytes) -> bool:

@@ -9,7 +9,7 @@ from collections.abc import Iterable
 
 import numpy as np
 
-from jaxloader.corpus.formats import gob, llmc, megatron, npy
+from jaxloader.corpus.formats import gob
 from jaxloader.corpus.formats.base import COPY_AGAIN, Candidate, Format, Target, write_ids
 from jaxloader.corpus.formats.not_tokens import refuse_other_files
 from jaxloader.corpus.output import Chunk, Summary
@@ -24,9 +24,6 @@ _MAX_ID = 2**20 - 1
 _MIN_PADDING = -(2**15)  # Padding and ignored labels, such as -1 and -100.
 _TINY = (_MAX_ID + 1) >> 16  # The high half of a uint32 id is below this.
 _MIN_EVIDENCE = 12  # So many ids must show a width. At most 1 uint16 file in 2**12 would do that by chance.
-_USUAL_EXPONENTS = bytes(sign + top for sign in (0, 128) for top in (0, *range(0x2C, 0x54)))
-"""The top byte of a float that is 0, or from about 1e-12 to 1e12."""
-_MAGIC_NUMBERS = (npy.MAGIC, megatron.MAGIC, *(struct.pack("<i", magic) for magic in llmc.STREAMS))
 
 
 class AmbiguousWidthError(DataError):
@@ -41,7 +38,6 @@ def read(candidate: Candidate) -> Shard:
         raise DataError(f"{file.name} is empty: it has 0 bytes. {COPY_AGAIN}.")
     refuse_other_files(file, head, dtype)
     if dtype is None:
-        _refuse_damaged_formats(file, head)
         dtype = _detect_dtype(file, head)
     elif dtype.itemsize > 1 and len(head) >= 256:
         seen = guess_dtype(head)
@@ -57,20 +53,13 @@ def read(candidate: Candidate) -> Shard:
     return Shard("raw", Extent(file, 0, file.size // dtype.itemsize, dtype))
 
 
-def _refuse_damaged_formats(file: File, head: bytes) -> None:
-    if any(magic.startswith(head) for magic in _MAGIC_NUMBERS):
-        raise DataError(
-            f"{file.name} is cut off: it has only the first {file.size} bytes of a header. {COPY_AGAIN}."
-        )
+def _detect_dtype(file: File, head: bytes) -> np.dtype:
+    """Returns uint16 or uint32, or raises an error that says what the file seems to hold."""
     if gob.looks_like_gob(head):
         raise DataError(
             f"{file.name} looks like a Go gob that is damaged, cut off, or not one slice of integers. Encode "
             "one []int. If the file does hold raw ids, pass dtype=."
         )
-
-
-def _detect_dtype(file: File, head: bytes) -> np.dtype:
-    """Returns uint16 or uint32, or raises an error that says what the file seems to hold."""
     if file.size % 2:
         raise DataError(
             f"{file.name} has {file.size:,} bytes, an odd number, so it cannot hold uint16 or uint32 ids. If it "
@@ -111,7 +100,10 @@ def _ambiguous_width_error(file: File, sample: bytes) -> AmbiguousWidthError:
 
 
 def _is_clearly_uint16(head: bytes) -> bool:
-    """Settles most real files with no further read: low bytes take most values, and high bytes clearly fewer."""
+    """Returns whether the low bytes take most values and the high bytes clearly fewer, as in most real files.
+
+    This takes a tenth of the time of `guess_dtype` and no further read, which matters for thousands of shards.
+    """
     lows, highs = (sorted(len(set(head[at:2048:4])) for at in places) for places in ((0, 2), (1, 3)))
     varied = lows[0] >= max(128, highs[1] + 20) and 2 * highs[0] > highs[1] > 1
     return varied and struct.pack("<2h", -100, -100) not in head
@@ -149,25 +141,23 @@ def guess_dtype(sample: bytes) -> np.dtype | None:
 
 def _guess_wide_integers(ints: np.ndarray) -> np.dtype | None:
     """Tells 32-bit from 64-bit integers, given that all are ids or padding when read as 32 bits."""
-    signed = bool(ints.min() < 0)
     # A number whose halves are both tiny may be two uint16 ids of a tiny vocabulary.
-    if np.count_nonzero(ints & 0xFFFF >= _TINY) < (2 if signed else _MIN_EVIDENCE):
+    if np.count_nonzero(ints & 0xFFFF >= _TINY) < _MIN_EVIDENCE:
         return None
     order = ints.dtype.str[0]
     upper_halves = ints[1::2] if order == "<" else ints[::2]
     size = 8 if upper_halves.min() >= -1 and upper_halves.max() <= 0 else 4
-    return np.dtype(f"{order}{'i' if signed else 'u'}{size}")
+    return np.dtype(f"{order}{'i' if ints.min() < 0 else 'u'}{size}")
 
 
-def _are_floats(sample: bytes, name: str) -> bool:
-    """Returns whether these are floats that are whole numbers, like ids, or of a usual size, like scores."""
-    size = int(name[2:])
-    if sample[size - 1 if name[0] == "<" else 0 :: size].translate(None, _USUAL_EXPONENTS):
-        return False
-    values = np.abs(np.frombuffer(sample, name, len(sample) // size))
-    values = np.unique(values[values != 0])
-    whole = ((values % 1 == 0) & (values <= _MAX_ID)).all()
-    return len(values) >= (2 if whole else 16) and bool(values[0] > 1e-12)
+def _are_floats(sample: bytes, dtype: str) -> bool:
+    """Returns whether these are floats of a usual size: a few whole numbers, like ids, or many others, like scores."""
+    values = np.abs(np.frombuffer(sample, dtype, len(sample) // int(dtype[2:])))
+    with np.errstate(invalid="ignore"):  # Any bits may come, such as those of a signalling NaN.
+        values = np.unique(values[values != 0])
+        if not ((values > 1e-12) & (values < 1e12)).all():
+            return False
+    return len(values) >= (2 if ((values % 1 == 0) & (values <= _MAX_ID)).all() else 16)
 
 
 def _guess_narrow_integers(words: np.ndarray) -> np.dtype | None:
@@ -175,33 +165,43 @@ def _guess_narrow_integers(words: np.ndarray) -> np.dtype | None:
     pairs = words.view("<u2")
     if np.count_nonzero(pairs == 2**16 - 100) > max(4, len(pairs) / 100):
         return np.dtype("<i2")
-    pairs = np.unique(pairs)  # Each counts once, so that padding does not decide.
-    low, high = pairs & 255, pairs >> 8
-    lows, highs = np.bincount(low, minlength=256), np.bincount(high, minlength=256)
-    # How often two pairs have the same low byte, the same high byte, and one's low byte as the other's high byte.
-    same_low, same_high, across = (int(n) for n in (lows @ (lows - 1), highs @ (highs - 1), lows @ highs))
-    # A vocabulary that needs the high byte uses the low byte evenly. One-byte ids instead favour the same values in
-    # both bytes, or stay below some value in both.
-    by_chance = len(pairs) ** 2 / 256
-    favoured = across > max(1.15 * by_chance + 6 * by_chance**0.5 + 6, 0.6 * same_low, 0.6 * same_high)
-    bounded = ((int(max(low.max(initial=0), high.max(initial=0))) + 1) / 256) ** len(pairs) < 1e-8
-    fewer, more = sorted((np.count_nonzero(lows), np.count_nonzero(highs)))
-    if favoured or (bounded and len(pairs) >= _MIN_EVIDENCE and more < 2 * fewer):
+    high, low = np.divmod(np.unique(pairs), 256)  # Each value counts once, so that padding does not decide.
+    if _are_single_bytes(low, high):
         return np.dtype(np.uint8)
     # The true high byte of an id is the smaller and the less varied of its two.
     lead = np.count_nonzero(high > low) - np.count_nonzero(high < low)
-    if lead > 4 * len(pairs) ** 0.5 and same_low > same_high:
+    if lead > 4 * len(low) ** 0.5 and _equal_pairs(low, low) > _equal_pairs(high, high):
         return np.dtype(">u2")
     return UINT16 if _have_similar_sizes(words & 0xFFFF, words >> 16) else None
 
 
+def _are_single_bytes(low: np.ndarray, high: np.ndarray) -> bool:
+    """Returns whether the two bytes of these 16-bit numbers are ids of their own.
+
+    A vocabulary that needs the high byte uses the low byte evenly. One-byte ids instead favour the same values in both
+    bytes, or stay below some value in both.
+    """
+    count, by_chance = len(low), len(low) ** 2 / 256
+    within = max(_equal_pairs(low, low), _equal_pairs(high, high)) - count
+    if _equal_pairs(low, high) > max(1.15 * by_chance + 6 * by_chance**0.5 + 6, 0.6 * within):
+        return True
+    if count < _MIN_EVIDENCE:
+        return False
+    fewer, more = sorted(len(np.unique(byte)) for byte in (low, high))
+    chance_of_staying_below = ((int(max(low.max(), high.max())) + 1) / 256) ** count
+    return more < 2 * fewer and chance_of_staying_below < 1e-8
+
+
+def _equal_pairs(first: np.ndarray, second: np.ndarray) -> int:
+    """Counts the ways to pick equal bytes, one from each array."""
+    return int(np.bincount(first, minlength=256) @ np.bincount(second, minlength=256))
+
+
 def _have_similar_sizes(first: np.ndarray, second: np.ndarray) -> bool:
     """Returns whether two arrays hold numbers of about one size, as the ids at even and at odd positions do."""
-    few, many = sorted(np.count_nonzero(half >= _TINY) for half in (first, second))
-    if few < 2 or many > 2 * few + 4:
+    if min(np.count_nonzero(half >= _TINY) for half in (first, second)) < 2:
         return False
-    gap = np.log2((first + 1).astype(np.float32) / (second + 1)).sum() / len(first)
-    return bool(abs(gap) < 1 + 16 / len(first) ** 0.5)
+    return bool(abs(np.log2((first + 1) / (second + 1)).mean()) < 1 + 16 / len(first) ** 0.5)
 
 
 def write(target: Target, chunks: Iterable[Chunk]) -> Summary:

@@ -10,7 +10,7 @@ from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec
 import jaxloader as jl
 from jaxloader.corpus.arrays import array_shard
 from jaxloader.corpus.shards import Index
-from jaxloader.loading import feed
+from jaxloader.loading import pipeline
 
 
 def assert_same(actual, expected):
@@ -39,7 +39,7 @@ def corpus_of(documents, mask=None, dtype=np.uint16):
 @contextlib.contextmanager
 def compiling_at_once():
     """Iterators made here wait for their programs, so that a short test reaches the steps that use them."""
-    with mock.patch.object(feed, "in_background", lambda work: work()):
+    with mock.patch.object(pipeline, "in_background", lambda work: work()):
         yield
 
 

@@ -16,7 +16,7 @@ from jaxloader.aliases import Array
 from jaxloader.arguments import INT32_MAX, integer
 from jaxloader.batch import Batch
 from jaxloader.datasets.rows import bits, widen
-from jaxloader.datasets.windows import Cutting, Windows
+from jaxloader.datasets.tokens import WindowSource, WindowSpec
 from jaxloader.devices import layout
 from jaxloader.devices.placement import Placer
 from jaxloader.devices.settings import relaxed_checks
@@ -35,7 +35,7 @@ class _Static:
     first_rank: int
     skip: tuple[tuple[int, int], ...]
     batch_size: int
-    cutting: Cutting
+    cutting: WindowSpec
     tokens: int
     columns: frozenset[str]
     """Those of the loader's own columns that were asked for."""
@@ -86,7 +86,7 @@ class ResidentLoader:
 
 def make_resident(
     plan: Plan,
-    source: Windows,
+    source: WindowSource,
     sharding: Sharding | None,
     own: frozenset[str],
     dtypes: Mapping[str, np.dtype],
@@ -116,7 +116,7 @@ def make_resident(
     return ResidentLoader(jax.tree.map(Placer(sharding).replicated, _read_corpus(source, dtypes)), static)
 
 
-def _read_corpus(source: Windows, dtypes: Mapping[str, np.dtype]) -> _DeviceCorpus:
+def _read_corpus(source: WindowSource, dtypes: Mapping[str, np.dtype]) -> _DeviceCorpus:
     store, cutting = source.store, source.cutting
     used = (len(source) - 1) * cutting.stride + cutting.context_len + 1
     ids = source.checked(store.read(0, min(used, store.length))[None], np.zeros(1, np.int64))[0]

@@ -7,7 +7,7 @@ from concurrent.futures import Future
 
 import numpy as np
 
-from jaxloader.datasets.base import Source, form_of
+from jaxloader.datasets.base import Source, schema_of
 from jaxloader.datasets.rows import Rows
 from jaxloader.errors import DataError
 from jaxloader.sampling.blocks import BlockOrder, Runs
@@ -23,7 +23,7 @@ class BlockCache:
 
     def __init__(self, source: Source, columns: Sequence[str], order: BlockOrder, seed: int) -> None:
         self._source, self._columns, self._order, self._seed = source, columns, order, seed
-        self._schema = form_of(source, columns)
+        self._schema = schema_of(source, columns)
         n = len(source)
         shape = min(order.open_blocks, -(-n // order.block)), min(order.block, n)
         kept = max(2, _KEPT_ROWS // (shape[0] * shape[1]))

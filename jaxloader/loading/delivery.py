@@ -17,6 +17,7 @@ from jaxloader.devices.programs import BlockShape
 from jaxloader.loading.failures import Failure, add_step_note
 from jaxloader.loading.prefetch import using_jax
 from jaxloader.loading.step_reader import Block, StepReader
+from jaxloader.sampling.plan import Plan
 
 
 class Sent(NamedTuple):
@@ -44,18 +45,19 @@ def launch(results: list[Sent | Failure]) -> Ready:
     return ready
 
 
+def stack_end(plan: Plan, step: int, n: int) -> int:
+    """Returns the step after the stack of `n` that starts at `step`, unless a step in it fails or changes shape."""
+    size_changes = (start for start in plan.batch_size if start > step)
+    return min(step + n, plan.steps, *size_changes)
+
+
 class Delivery:
     """Sends a reader's blocks to the devices: as one batch for each step, or in stacks of `stack` steps."""
 
     def __init__(self, reader: StepReader, placer: Placer, stack: int | None) -> None:
-        self.placer, self.stack = placer, stack
+        self._placer, self._stack = placer, stack
         self._plan, self._collated = reader.plan, reader.collates
         self._whole, self._stays_on_host = reader.custom_collator, reader.stays_on_host
-
-    def stack_end(self, step: int) -> int:
-        """The step after the batch or stack that starts at `step`, unless a step in it fails or changes shape."""
-        size_changes = (start for start in self._plan.batch_size if start > step)
-        return min(step + (self.stack or 1), self._plan.steps, *size_changes)
 
     def send(self, blocks: list[Block | Failure]) -> list[Sent | Failure]:
         """Transfers blocks of consecutive steps. What cannot be transferred becomes a `Failure`.
@@ -64,7 +66,7 @@ class Delivery:
         They are left out, and the iterator asks for them again.
         """
         with using_jax():
-            return self._send_steps(blocks) if self.stack is None else self._send_stacks(blocks, self.stack)
+            return self._send_steps(blocks) if self._stack is None else self._send_stacks(blocks, self._stack)
 
     def _send_steps(self, blocks: list[Block | Failure]) -> list[Sent | Failure]:
         good = [block for block in blocks if isinstance(block, Block)]
@@ -88,18 +90,18 @@ class Delivery:
         if self._collated:
             finish = self._send_batches([block.content for block in blocks], size, stacked=False)
         else:
-            finish = self.placer.send_rows(blocks[0].content, BlockShape(size, len(steps), None))
+            finish = self._placer.send_rows(blocks[0].content, BlockShape(size, len(steps), None))
         return Sent(range(steps.start, steps.stop + 1), finish)
 
     def _send_stacks(self, blocks: list[Block | Failure], stack: int) -> list[Sent | Failure]:
         if len(blocks) == 1 and isinstance(block := blocks[0], Block) and not self._collated:
             length = min(stack, len(block.steps))
-            finish = self.placer.send_rows(
+            finish = self._placer.send_rows(
                 block.content, BlockShape(block.size, len(block.steps) // length, length)
             )
             return [Sent(range(block.steps.start, block.steps.stop + 1, length), finish)]
         results: list[Sent | Failure] = []
-        for group in self._groups(step for block in blocks for step in self._host_batches(block)):
+        for group in self._groups((step for block in blocks for step in self._host_batches(block)), stack):
             if isinstance(group, Failure):
                 results.append(group)
                 continue
@@ -118,12 +120,12 @@ class Delivery:
             return [block]
         try:
             batches = [block.content] if self._collated else widen_on_host(block.content, len(block.steps))
-            batches = self.placer.with_jax_dtypes(batches)
+            batches = self._placer.with_jax_dtypes(batches)
         except Exception as error:
             return _failures(block.steps, error)
         return [Block(range(s, s + 1), block.size, b) for s, b in zip(block.steps, batches, strict=True)]
 
-    def _groups(self, steps: Iterable[Block | Failure]) -> Iterator[list[Block] | Failure]:
+    def _groups(self, steps: Iterable[Block | Failure], stack: int) -> Iterator[list[Block] | Failure]:
         """Groups single steps into stacks. A last group that more steps could join is left out."""
         group: list[Block] = []
         for step in steps:
@@ -134,7 +136,7 @@ class Delivery:
                 yield step
                 continue
             group.append(step)
-            if step.steps.stop == self.stack_end(group[0].steps.start):
+            if step.steps.stop == stack_end(self._plan, group[0].steps.start, stack):
                 yield group
                 group = []
 
@@ -144,7 +146,7 @@ class Delivery:
     def _send_batches(self, batches: list[Tree], size: int, stacked: bool) -> Launch:
         if self._stays_on_host:
             return lambda: batches
-        return self.placer.send_batches(batches, size, whole=self._whole, stacked=stacked)
+        return self._placer.send_batches(batches, size, whole=self._whole, stacked=stacked)
 
 
 def _failures(steps: range, error: Exception) -> list[Failure]:

@@ -18,6 +18,13 @@ class Failure:
         self.step, self.error, self.skips_step = step, error, skips_step
 
 
+class RetryStep(Exception):
+    """Wraps an `error` that is not the fault of the step's data. It becomes a `Failure` that skips no step."""
+
+    def __init__(self, error: Exception) -> None:
+        self.error = error
+
+
 class EndOfStream(IndexError):
     """The step is past the end of a finite run over a stream. That end is known only once it has been read."""
 

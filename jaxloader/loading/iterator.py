@@ -13,6 +13,7 @@ from jaxloader.arguments import integer
 from jaxloader.loading.delivery import Ready, launch
 from jaxloader.loading.failures import EndOfStream, Failure
 from jaxloader.loading.feed import Feed
+from jaxloader.loading.pipeline import Pipeline
 from jaxloader.loading.prefetch import Job, ThreadPool, exiting
 from jaxloader.loading.state import restored_step, saved_state
 from jaxloader.loading.step_reader import StepReader
@@ -38,9 +39,9 @@ class LoaderIterator(grain.DatasetIterator):
     (1, [2, 3])
     """
 
-    def __init__(self, reader: StepReader, feed: Feed) -> None:
+    def __init__(self, reader: StepReader, feed: Feed, pipeline: Pipeline) -> None:
         super().__init__()
-        self._reader, self._feed = reader, feed
+        self._reader, self._feed, self._pipeline = reader, feed, pipeline
         self._step = 0
         self._ready: Ready = {}
         self._jobs: deque[Job] = deque()
@@ -61,9 +62,8 @@ class LoaderIterator(grain.DatasetIterator):
                 self._step = next_step
                 return batch
         except BaseException:
-            self._step = (
-                step  # Ctrl-C may come after the step was counted, and before the batch was returned.
-            )
+            # Ctrl-C may come after the step was counted, and before the batch was returned.
+            self._step = step
             raise
         failure, self._step = batch, next_step
         if isinstance(failure.error, EndOfStream):
@@ -71,7 +71,7 @@ class LoaderIterator(grain.DatasetIterator):
             raise StopIteration
         if not failure.skips_step:
             self._cancel_jobs()
-            self._feed.reset()
+            self._pipeline.reset()
         # The error's traceback refers to this frame. Dropping our references to the error avoids a cycle, so that an
         # iterator that is no longer used is freed at once, and its threads end.
         error = failure.error
@@ -82,8 +82,15 @@ class LoaderIterator(grain.DatasetIterator):
             del error
 
     def seek(self, step: int) -> None:
-        """Makes `step` the next step, in constant time. Unlike `set_state`, it does not check anything."""
-        step = integer("step", step, 0, self._feed.plan.steps)
+        """Makes `step` the next step, in constant time. Unlike `set_state`, it does not compare the runs.
+
+        >>> import jaxloader as jl
+        >>> batches = iter(jl.DataLoader(range(100), 2))
+        >>> batches.seek(10)
+        >>> next(batches).tolist()
+        [20, 21]
+        """
+        step = integer("step", step, 0, self._reader.plan.steps)
         if step != self._step:
             self._cancel_jobs()
             self._step = step
@@ -131,7 +138,8 @@ class LoaderIterator(grain.DatasetIterator):
     def _wait_for(self, step: int) -> Ready:
         """Returns the batches of the job that holds `step`. This is the only place where programs are launched."""
         self._assert_not_closed()
-        if step >= self._feed.plan.steps:
+        self._ready = {}  # Frees the batches that have been used, before more are made.
+        if step >= self._reader.plan.steps:
             self._release()
             raise StopIteration
         if self._feed.threads and not exiting.is_set():
@@ -146,13 +154,13 @@ class LoaderIterator(grain.DatasetIterator):
                         finished.launched = launch(finished.result)
                         finished.result = []  # Frees the narrow rows.
                 return job.launched
-        length, _ = self._feed.pace(step, urgent=True)
-        return launch(self._feed.read_and_send(range(step, step + length)))
+        length, _ = self._feed.pace(step, self._pipeline.is_compiled, urgent=True)
+        return launch(self._pipeline.read_and_send(range(step, step + length)))
 
     def _submit_jobs(self, step: int) -> deque[Job]:
         """Queues jobs from `step` on, as far as the feed allows. Returns the queue, whose first job is for `step`."""
         if self._pool is None:
-            self._pool = ThreadPool(self._feed.stages, self._feed.threads)
+            self._pool = ThreadPool(self._pipeline.stages, self._feed.threads)
         elif self._pool.pid != os.getpid():
             raise RuntimeError(
                 "This iterator was started before the process forked, and its threads and JAX's do not survive a "
@@ -165,8 +173,10 @@ class LoaderIterator(grain.DatasetIterator):
             self._cancel_jobs()  # A short stack has moved the start of all later stacks.
         jobs = self._jobs
         start = jobs[-1].steps.stop if jobs else step
-        while start < self._feed.plan.steps:
-            length, in_flight = self._feed.pace(start, urgent=urgent and start == step)
+        while start < self._reader.plan.steps:
+            length, in_flight = self._feed.pace(
+                start, self._pipeline.is_compiled, urgent=urgent and start == step
+            )
             if start > step and start + length > step + in_flight:
                 break
             job = Job(range(start, start + length))
@@ -183,7 +193,7 @@ class LoaderIterator(grain.DatasetIterator):
 
     def _release(self) -> None:
         self._cancel_jobs()
-        self._feed.reset()
+        self._pipeline.reset()
         pool, self._pool = self._pool, None
         if pool is not None:
             pool.close(_CLOSE_TIMEOUT)

@@ -15,19 +15,19 @@ from jax.sharding import Sharding
 from jaxloader.aliases import Dataset, Tree
 from jaxloader.arguments import INT32_MAX, flag, integer, position, seed_value
 from jaxloader.datasets.base import RowDataset
-from jaxloader.datasets.contract import check_dataset
+from jaxloader.datasets.checks import check_dataset
 from jaxloader.datasets.mixture import Mixture, StreamedDataset, as_mixture, uses_carry, warn_of_drift
 from jaxloader.datasets.rows import width
-from jaxloader.datasets.tokens import TokenDataset
-from jaxloader.datasets.windows import Windows
+from jaxloader.datasets.tokens import TokenDataset, WindowSource
 from jaxloader.devices import layout
 from jaxloader.devices.placement import Placer
 from jaxloader.devices.resident import ResidentLoader, make_resident
 from jaxloader.loading.columns import column_names
-from jaxloader.loading.delivery import Delivery, launch
+from jaxloader.loading.delivery import Delivery, launch, stack_end
 from jaxloader.loading.failures import Failure
 from jaxloader.loading.feed import Feed
 from jaxloader.loading.iterator import LoaderIterator
+from jaxloader.loading.pipeline import Pipeline
 from jaxloader.loading.reports import Explanation, Usage, explain, usage
 from jaxloader.loading.samples import Collator, Transform
 from jaxloader.loading.search import Matches, search
@@ -314,7 +314,7 @@ class DataLoader:
                 f"on_device needs a TokenDataset, not {type(self.data).__name__}. Iterate over the loader instead."
             )
         [source] = self._reader.sources.values()
-        if self._reader.collates or not isinstance(source, Windows) or len(self._plan.batch_size) > 1:
+        if self._reader.collates or not isinstance(source, WindowSource) or len(self._plan.batch_size) > 1:
             raise ValueError(
                 "on_device cannot run a transform or a collator, or change the batch size, inside a compiled "
                 "loop. Leave those out, or iterate over the loader instead."
@@ -364,21 +364,19 @@ class DataLoader:
         return None if self._reader.stays_on_host else sharding
 
     def _iterator(self, stack: int | None) -> LoaderIterator:
+        reader, sharding, processes = self._local_reader, self._sharding, self.processes
         feed = Feed(
-            self._local_reader,
-            self._sharding,
-            pin_memory=self.pin_memory,
-            prefetch=self.prefetch,
-            workers=self.workers,
-            processes=self.processes,
-            stack=stack,
+            reader, sharding, prefetch=self.prefetch, workers=self.workers, processes=processes, stack=stack
         )
-        return LoaderIterator(self._reader, feed)
+        pipeline = Pipeline(
+            reader, feed, sharding, pin_memory=self.pin_memory, processes=processes, stack=stack
+        )
+        return LoaderIterator(self._reader, feed, pipeline)
 
     def _batch_or_stack(self, step: int, stack: int | None) -> Tree:
         step, reader = self._checked_step(step), self._local_reader
         delivery = Delivery(reader, Placer(self._sharding, self.pin_memory), stack)
-        first = delivery.send(reader.read_blocks(range(step, delivery.stack_end(step))))[:1]
+        first = delivery.send(reader.read_blocks(range(step, stack_end(self._plan, step, stack or 1))))[:1]
         batch, _ = launch(first)[step]
         if isinstance(batch, Failure):
             raise batch.error
@@ -404,8 +402,6 @@ class DataLoader:
             raise ValueError("shuffle=True and sampler= both set the order. Pass only one of them.")
         if self.sampler is not None:
             self._refuse_streams("sampler=")
-        if self.processes:
-            self._refuse_streams("processes=", "every worker process would have to build every chunk")
         if "index" in (self.columns or ()):
             self._refuse_streams('The column "index"')
         if not isinstance(self.data, Mixture | StreamedDataset):
@@ -448,11 +444,11 @@ class DataLoader:
                 )
                 return
 
-    def _refuse_streams(self, feature: str, reason: str = "a stream's rows have no fixed indices") -> None:
+    def _refuse_streams(self, feature: str) -> None:
         if self._streams:
             raise ValueError(
-                f"{feature} does not work with a stream, because {reason}. Make a corpus of the records with "
-                "tokenize first, and load that."
+                f"{feature} does not work with a stream, because its rows have no fixed indices. Make a corpus of the "
+                "records with tokenize first, and load that."
             )
 
     def _require_built_in_sampler(self, feature: str) -> None:

@@ -1,4 +1,4 @@
-"""Rows as Python objects: reading a user's dataset, and what transforms and collators are given."""
+"""Rows as Python objects: reading a user's dataset, and transforming and collating the samples of a step."""
 
 from __future__ import annotations
 
@@ -17,11 +17,16 @@ from jaxloader.datasets.base import Fingerprint, RowDataset, RowTokens, source_o
 from jaxloader.datasets.rows import Rows, widen
 from jaxloader.devices.leaves import arrays_in, as_numpy, map_arrays
 from jaxloader.errors import DataError
+from jaxloader.loading.failures import add_step_note
+from jaxloader.sampling.keys import row_generator
+from jaxloader.sampling.plan import FILLER, Draw, Plan
 from jaxloader.spans import Span
 from jaxloader.terminal import warn
 
 Transform = Callable[[Tree, np.random.Generator], Tree]
 Collator = Callable[[list[Tree]], Tree]
+MakeBatch = Callable[[list[Tree], int, Draw], Tree]
+"""`make_batch` with its first three arguments bound."""
 _AddNote = Callable[[Exception, slice], Exception]
 
 
@@ -95,10 +100,8 @@ class UserDataset:
 def _batched_getter(cls: type) -> str | None:
     """The name of the method that reads many samples at once, unless a subclass overrides `__getitem__` alone."""
     for base in cls.__mro__:
-        for name in (
-            "__getitems__",
-            "_getitems",
-        ):  # PyTorch and Hugging Face use the first, and Grain the second.
+        # PyTorch and Hugging Face use the first name, and Grain the second.
+        for name in ("__getitems__", "_getitems"):
             if vars(base).get(name):
                 return name
         if "__getitem__" in vars(base):
@@ -112,13 +115,42 @@ def split_rows(rows: Rows) -> list[Tree]:
     return [jax.tree.unflatten(structure, row) for row in zip(*leaves, strict=True)]
 
 
-def mask_filler(row: Tree) -> Tree:
+def make_batch(
+    plan: Plan, transform: Transform | None, collate: Collator, samples: list[Tree], step: int, draw: Draw
+) -> Tree:
+    """Transforms and collates the `samples` that `step` has drawn."""
+    if transform is not None:
+        samples = _transformed(plan, transform, samples, step, draw)
+    try:
+        batch = collate(samples)
+    except Exception as error:
+        raise add_step_note(error, step, plan.names, draw)  # noqa: B904
+    if draw.source[-1] == FILLER:
+        _warn_if_fillers_unmarked(batch, draw.source == FILLER, step)
+    return batch
+
+
+def _transformed(plan: Plan, transform: Transform, samples: list[Tree], step: int, draw: Draw) -> list[Tree]:
+    results: list[Tree] = []
+    try:
+        for sample, source, rank in zip(samples, draw.source.tolist(), draw.rank.tolist(), strict=True):
+            row = transform(sample, row_generator(plan.seeds[source], rank))
+            if row is None:
+                raise TypeError("The transform returned None. It must return the row, changed or not.")
+            results.append(_mask_filler(row) if source == FILLER else row)
+    except Exception as error:
+        failed = Draw(*(array[[len(results)]] for array in draw))
+        raise add_step_note(error, step, plan.names, failed)  # noqa: B904
+    return results
+
+
+def _mask_filler(row: Tree) -> Tree:
     """Masks a filler row again after a transform, which may have made new labels or weights from its inputs."""
     if not isinstance(row, Batch | Pair | Prompts):
         return row
     changes: dict[str, Any]
     if isinstance(row, Pair):
-        changes = {"chosen": mask_filler(row.chosen), "rejected": mask_filler(row.rejected)}
+        changes = {"chosen": _mask_filler(row.chosen), "rejected": _mask_filler(row.rejected)}
     elif isinstance(row, Prompts):
         changes = {"mask": np.zeros_like(row.mask)}
     else:
@@ -135,7 +167,7 @@ def _as_array(value: Tree) -> Tree:
     return np.asarray(value) if isinstance(value, int | float) else value
 
 
-def warn_if_fillers_unmarked(batch: Tree, fillers: np.ndarray, step: int) -> None:
+def _warn_if_fillers_unmarked(batch: Tree, fillers: np.ndarray, step: int) -> None:
     """Warns if no array in a last batch lets a loss tell the filler rows from the real ones."""
     arrays = map(as_numpy, arrays_in(batch))
     by_row = [array for array in arrays if array.shape[:1] == fillers.shape and array.size]
@@ -151,6 +183,3 @@ def warn_if_fillers_unmarked(batch: Tree, fillers: np.ndarray, step: int) -> Non
             "no longer marks them, so they would be learned. Return row.replace(...), keep row.labels or "
             "row.loss_mask in the result and apply it in the loss, or pass drop_last=True."
         )
-
-
-Samples = UserDataset  # FORWARDER

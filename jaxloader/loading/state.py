@@ -236,9 +236,8 @@ def _differences(saved: _SavedState, old: Plan, run: RunInfo) -> Iterator[str]:
     elif old.carry != new.carry and old.carry_matters(step):
         yield f"the mixture had carry={old.carry} and now has carry={new.carry}. Pass carry={old.carry} to mix()."
     else:
-        counting = (
-            new  # It gives the same counts, and has already worked out its stages, which can be thousands.
-        )
+        # The new plan gives the same counts, and has already worked out its stages, which can be thousands.
+        counting = new
 
     used = [name for name, count in counting.given(old.reached(step)).items() if count and name in new.sizes]
     changes = [change for name in used for change in _source_differences(saved, old, run, name)]
@@ -320,9 +319,8 @@ def _source_differences(saved: _SavedState, old_plan: Plan, run: RunInfo, name: 
         yield f"the kind {of} has changed. {advice}"
         return
     keys = [key for key in {**old, **new} if old.get(key) != new.get(key)]
-    if (
-        _ROWS in old and _ROWS not in keys
-    ):  # Records that are parsed differently may still give the same rows.
+    # Records that are parsed differently may still give the same rows.
+    if _ROWS in old and _ROWS not in keys:
         keys = [key for key in keys if key != "records"]
     for key in keys:
         change = f"it was {old.get(key)} and is now {new.get(key)}"
@@ -334,8 +332,9 @@ def _source_differences(saved: _SavedState, old_plan: Plan, run: RunInfo, name: 
             yield f"the {key} {of} has changed{cause}: {change}. {advice}"
     if _ROWS in keys and set(keys) <= {_ROWS, "records"}:
         yield (
-            f"the {_ROWS} {of} have changed. If its records and options are the same, this release has corrected "
-            "rows that an earlier one got wrong: continue with seek, or finish the run on that release."
+            f"the {_ROWS} {of} have changed. If its records and options are the same, the state was saved by "
+            "an earlier version of jaxloader, whose rows were wrong. Continue with seek, or finish the run with the "
+            "version that started it. Chats and prompts were corrected in version 0.3.0."
         )
     if not keys and old_plan.sizes[name] != run.plan.sizes[name]:
         yield f"the length {of} was {old_plan.sizes[name]} and is now {run.plan.sizes[name]}. {advice}"

@@ -13,28 +13,27 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import numpy as np
 
 from jaxloader.aliases import Dataset, Tree
-from jaxloader.datasets.base import Source, form_of, source_of
+from jaxloader.datasets.base import Source, schema_of, source_of
 from jaxloader.datasets.mixture import Mixture, as_mixture, check_sources_agree
-from jaxloader.datasets.rows import Rows, common_form, conformed, filled, widen
-from jaxloader.datasets.windows import JoinedWindows
+from jaxloader.datasets.rows import Rows, common_schema, conform, pad_rows, widen
+from jaxloader.datasets.tokens import JoinedWindows
 from jaxloader.devices.leaves import as_numpy, map_arrays
 from jaxloader.errors import DataError
 from jaxloader.loading.block_cache import BlockCache
 from jaxloader.loading.collate import default_collate, list_collate, stack_collate
 from jaxloader.loading.columns import choose_columns
-from jaxloader.loading.failures import EndOfStream, Failure, add_step_note
+from jaxloader.loading.failures import EndOfStream, Failure, RetryStep, add_step_note
 from jaxloader.loading.samples import (
     Collator,
+    MakeBatch,
     Transform,
     UserDataset,
     is_built_in,
-    mask_filler,
+    make_batch,
     split_rows,
-    warn_if_fillers_unmarked,
 )
 from jaxloader.loading.state import RunInfo
 from jaxloader.sampling.blocks import BlockOrder
-from jaxloader.sampling.keys import row_generator
 from jaxloader.sampling.plan import FILLER, Draw, Plan
 from jaxloader.sampling.samplers import order_of
 from jaxloader.streams.source import ChunkFailure, ReadAhead
@@ -79,6 +78,7 @@ class StepReader:
             not full gets masked filler rows. Other datasets are read as Python samples, and their last batch is short.
         collates: Whether Python handles each row: for a user's dataset, a transform or a collator. Otherwise the
             rows stay narrow (see `datasets/rows.py`), and many steps are read at once.
+        make_batch: Transforms and collates the samples of a step, if the reader `collates`.
         custom_collator: Whether the collator does more than stack rows. Then every process must read all rows.
         stays_on_host: Whether batches are lists of samples that are never sent to a device.
         remote: Whether reads wait for a network.
@@ -93,9 +93,10 @@ class StepReader:
         columns: Sequence[str],
     ) -> None:
         datasets = as_mixture(data)[0]
-        self.plan, self._transform, self._collate = plan, transform, collate or stack_collate
+        self.plan, self._has_transform = plan, transform is not None
+        self.make_batch: MakeBatch = functools.partial(make_batch, plan, transform, collate or stack_collate)
         self.built_in = all(name in plan.streams or is_built_in(each) for name, each in datasets.items())
-        self.custom_collator = self._collate not in (stack_collate, default_collate)
+        self.custom_collator = collate not in (None, stack_collate, default_collate)
         self.collates = not self.built_in or transform is not None or self.custom_collator
         self.stays_on_host = collate is list_collate
         if columns and not self.built_in:
@@ -160,7 +161,7 @@ class StepReader:
         """What a saved state records about this run. It is computed on first use, because fingerprints read data."""
         fingerprints = {name: source.fingerprint() for name, source in self.sources.items()}
         return RunInfo(
-            self.plan, fingerprints, self._transform is not None or "key" in self.columns.own, self.streams
+            self.plan, fingerprints, self._has_transform or "key" in self.columns.own, self.streams
         )
 
     def batch_size(self, step: int) -> int:
@@ -206,7 +207,7 @@ class StepReader:
         if not self.collates:
             return Block(steps, drawn.size, self._read_rows(drawn))
         samples = split_rows(self._read_rows(drawn)) if self.built_in else self._read_samples(drawn)
-        return Block(steps, drawn.size, self._collated(samples, drawn))
+        return Block(steps, drawn.size, self.make_batch(samples, steps.start, drawn.draw))
 
     def host_batch(self, step: int) -> Tree:
         """The batch of `step` as NumPy arrays."""
@@ -249,9 +250,9 @@ class StepReader:
                     content=map_arrays(lambda leaf: np.array(as_numpy(leaf)), block.content)
                 )
             return [block]
-        except (ChunkFailure, EndOfStream) as error:
+        except (ChunkFailure, RetryStep, EndOfStream) as error:
             if len(steps) == 1:
-                cause = error.error if isinstance(error, ChunkFailure) else error
+                cause = error if isinstance(error, EndOfStream) else error.error
                 return [Failure(steps.start, cause, skips_step=False)]
         except Exception as error:
             # Remote storage has already retried, so asking again for each step would only take longer to fail.
@@ -298,7 +299,7 @@ class StepReader:
                 real = self._first_bad_row(real)
             raise add_step_note(error, drawn.steps.start, self.plan.names, real)  # noqa: B904
         if real is not draw:
-            rows = filled(rows, len(draw.row), self._pad_id)
+            rows = pad_rows(rows, len(draw.row), self._pad_id)
         return rows | drawn.columns | self.columns.from_rows(rows)
 
     def _gather(self, draw: Draw, caches: Sequence[BlockCache]) -> Rows:
@@ -318,7 +319,7 @@ class StepReader:
         schema, count = self._source_schema, len(draw.row)
         mixed = {name: np.empty((count, *like.shape[1:]), like.dtype) for name, like in schema.items()}
         for number, slots in _slots_by_source(draw):
-            for name, column in conformed(read(number, slots), schema).items():
+            for name, column in conform(read(number, slots), schema).items():
                 mixed[name][slots] = column
         return mixed
 
@@ -339,7 +340,9 @@ class StepReader:
     @functools.cached_property
     def _source_schema(self) -> Rows:
         """Zero rows with the names, widths and dtypes that can hold the rows of every source."""
-        schema = common_form([form_of(source, self.columns.data_names) for source in self.sources.values()])
+        schema = common_schema(
+            [schema_of(source, self.columns.data_names) for source in self.sources.values()]
+        )
         return schema | self.columns.from_data(schema)
 
     def _new_block_caches(self) -> list[BlockCache]:
@@ -368,31 +371,6 @@ class StepReader:
         for number, slots in _slots_by_source(draw):
             samples.update(zip(slots.tolist(), read(number, _select(draw, slots)), strict=True))
         return [samples[slot] for slot in range(len(samples))]
-
-    def _collated(self, samples: list[Tree], drawn: _DrawnSteps) -> Tree:
-        step, draw = drawn.steps.start, drawn.draw
-        if self._transform is not None:
-            samples = self._transformed(self._transform, samples, drawn)
-        try:
-            batch = self._collate(samples)
-        except Exception as error:
-            raise add_step_note(error, step, self.plan.names, draw)  # noqa: B904
-        if draw.source[-1] == FILLER:
-            warn_if_fillers_unmarked(batch, draw.source == FILLER, step)
-        return batch
-
-    def _transformed(self, transform: Transform, samples: list[Tree], drawn: _DrawnSteps) -> list[Tree]:
-        plan, draw = self.plan, drawn.draw
-        results: list[Tree] = []
-        try:
-            for sample, source, rank in zip(samples, draw.source.tolist(), draw.rank.tolist(), strict=True):
-                row = transform(sample, row_generator(plan.seeds[source], rank))
-                if row is None:
-                    raise TypeError("The transform returned None. It must return the row, changed or not.")
-                results.append(mask_filler(row) if source == FILLER else row)
-        except Exception as error:
-            raise add_step_note(error, drawn.steps.start, plan.names, _select(draw, [len(results)]))  # noqa: B904
-        return results
 
 
 def _select(draw: Draw, slots: slice | np.ndarray | list[int]) -> Draw:

@@ -2,29 +2,38 @@
 
 import pickle
 import threading
+from collections.abc import Callable
+from typing import Any
 
-from jaxloader.loading.failures import Failure
+from jaxloader.aliases import Tree
+from jaxloader.loading.failures import Failure, RetryStep
+from jaxloader.loading.samples import MakeBatch
 from jaxloader.loading.step_reader import Block, StepReader
 from jaxloader.processes import ProcessPool, WorkerDied
+from jaxloader.sampling.plan import Draw
 
 
 class WorkerProcesses:
-    """Runs `reader.read_blocks` in `count` processes, which start at the first read. Thread-safe."""
+    """`count` processes that each hold a copy of `state`. They start at the first call. Thread-safe."""
 
-    def __init__(self, reader: StepReader, count: int) -> None:
-        self._reader, self._count = reader, count
+    def __init__(self, state: StepReader | MakeBatch, count: int) -> None:
+        self._state, self._count = state, count
         self._pool: ProcessPool | None = None
         self._lock, self._closed = threading.Lock(), False
 
     def read_blocks(self, steps: range) -> list[Block | Failure]:
+        """Calls `read_blocks` of the state, which is a `StepReader`, in a worker."""
         try:
-            return self._started_pool().submit(StepReader.read_blocks, steps).result()
-        except WorkerDied as error:
-            error.add_note(
-                f"Raised while loading step {steps.start}. No step was skipped: call next again to retry it with new "
-                "worker processes. To debug a crash, pass processes=0."
-            )
-            return [Failure(steps.start, error, skips_step=False)]
+            return self._run(steps.start, StepReader.read_blocks, steps)
+        except RetryStep as retry:
+            return [Failure(steps.start, retry.error, skips_step=False)]
+
+    def make_batch(self, samples: list[Tree], step: int, draw: Draw) -> Tree:
+        """Calls the state, which is a `MakeBatch`, in a worker."""
+        result = self._run(step, _batch_or_failure, samples, step, draw)
+        if isinstance(result, Failure):
+            raise result.error
+        return result
 
     def close(self) -> None:
         """Kills the processes, without waiting for their work."""
@@ -32,11 +41,28 @@ class WorkerProcesses:
         if self._pool is not None:
             self._pool.close()
 
+    def _run(self, step: int, function: Callable, *args: object) -> Any:
+        """Runs a function that returns the errors of its step. So what is raised here is not that step's fault."""
+        try:
+            return self._started_pool().submit(function, *args).result()
+        except WorkerDied as error:
+            error.add_note(
+                f"Raised while loading step {step}. No step was skipped: call next again to retry it with new "
+                "worker processes. To debug a crash, pass processes=0."
+            )
+            raise RetryStep(error) from None
+        except Exception as error:
+            error.add_note(
+                f"Raised while passing step {step} to or from a worker process. With processes=, the dataset, the "
+                "transform, the collator and the batches must survive pickling."
+            )
+            raise RetryStep(error) from None
+
     def _started_pool(self) -> ProcessPool:
         with self._lock:
             if self._pool is None and not self._closed:
                 try:
-                    self._pool = ProcessPool(self._count, self._reader)
+                    self._pool = ProcessPool(self._count, self._state)
                 except (TypeError, pickle.PicklingError) as error:
                     raise TypeError(
                         "processes= sends the dataset, the transform and the collator to worker processes, but one of "
@@ -47,3 +73,10 @@ class WorkerProcesses:
                 self.close()  # The pool may have started while another thread closed it.
                 raise RuntimeError("The worker processes have been closed.")
             return self._pool
+
+
+def _batch_or_failure(make_batch: MakeBatch, samples: list[Tree], step: int, draw: Draw) -> Tree | Failure:
+    try:
+        return make_batch(samples, step, draw)
+    except Exception as error:
+        return Failure(step, error)

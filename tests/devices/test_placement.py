@@ -8,7 +8,7 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 import jaxloader as jl
 from jaxloader.devices import placement, programs
-from jaxloader.loading import feed
+from jaxloader.loading import pipeline
 from tests.batches import assert_same, compiling_at_once, corpus_of, layouts, numbered
 
 TOKENS = np.random.default_rng(0).choice([0, 1, 7, 300, 65535], 3000).astype(np.uint16)
@@ -60,7 +60,7 @@ def test_each_device_holds_its_part_of_the_same_batch(sharding):
 
 def test_no_step_waits_for_a_program_to_compile(monkeypatch):
     asked = []
-    monkeypatch.setattr(feed, "in_background", asked.append)  # They never finish.
+    monkeypatch.setattr(pipeline, "in_background", asked.append)  # They never finish.
     loader = jl.DataLoader(numbered(99, 5), jl.stages({0: 3, 40: 7}), prefetch=16)
     for step, batch in enumerate(itertools.islice(loader, 60)):
         assert_same(batch, loader.host_batch(step))

@@ -79,8 +79,38 @@ def test_on_device_lowers_for_tpu_and_cuda_without_a_collective():
     assert_portable_without_collectives(jax.jit(lambda r, step: r.batch(step)).trace(loader.on_device(), 3))
 
 
+def logits_for(batch):
+    return jax.nn.one_hot(batch.inputs, 4)
+
+
+BATCH_FUNCTIONS = {
+    "attention_mask": jl.attention_mask,
+    "cross_entropy": lambda batch: jl.cross_entropy(logits_for(batch), batch.labels, reduction="none"),
+    "mask_repetition": lambda batch: jl.mask_repetition(batch, 2, 3),
+    "microbatches": lambda batch: jl.microbatches(batch, 2),
+    "segment_sums": lambda batch: jl.segment_sums(batch.inputs, batch, 8),
+    "shorten": lambda batch: jl.shorten(batch, 4),
+    "zigzag": lambda batch: jl.zigzag(batch, 2),
+}
+
+
+def packed_batch(sharding):
+    """Its ids are below 4."""
+    corpus = corpus_of(np.array_split(TOKENS % 4, 700)).with_columns(score=np.arange(700.0))
+    data = jl.pack(jl.ExampleDataset(corpus, 8))
+    return jl.DataLoader(data, 16, columns=("length", "score"), sharding=sharding).batch(0)
+
+
+@pytest.mark.parametrize("layout", ["mesh", "tensor"], ids=["explicit axes", "automatic axes"])
+def test_the_functions_of_a_batch_lower_for_tpu_and_cuda_without_a_collective(layout):
+    """The rows are sharded. Only a sum over them, or a function of whole rows that are split, needs to communicate."""
+    everything = jax.jit(lambda batch: [function(batch) for function in BATCH_FUNCTIONS.values()])
+    assert_portable_without_collectives(everything.trace(packed_batch(LAYOUTS[layout])))
+
+
 @pytest.mark.parametrize(
-    ("kind", "layout", "stack"), [("packed", "mesh", None), ("windows", "none", 2), ("samples", "none", None)]
+    ("kind", "layout", "stack"),
+    [("packed", "sequence", None), ("windows", "none", 2), ("samples", "none", None)],
 )
 def test_background_threads_compile_but_never_launch(monkeypatch, kind, layout, stack):
     threads = {"launch": [], "compile": []}
@@ -94,9 +124,8 @@ def test_background_threads_compile_but_never_launch(monkeypatch, kind, layout, 
 
         monkeypatch.setattr(owner, method, recording)
 
-    record(
-        pxla.ExecuteReplicated, "__call__", "launch"
-    )  # Every executable's first run, even a stray jnp call's.
+    # Every executable's first run goes through this method, even that of a stray jnp call.
+    record(pxla.ExecuteReplicated, "__call__", "launch")
     record(jax.stages.Compiled, "__call__", "launch")
     record(jax.stages.Lowered, "compile", "compile")
     loader = jl.DataLoader(KINDS[kind](), 8, sharding=LAYOUTS[layout], prefetch=4, workers=2)
@@ -165,7 +194,21 @@ def test_every_way_to_a_batch_works_in_jaxs_strict_modes(layout):
         for loader in (packed, samples):
             assert_same(next(itertools.islice(loader, 9, None)), loader.host_batch(9))
             assert_same(loader.batch(9), loader.host_batch(9))
+        assert_same(next(iter(packed.stacked(2))), packed.stacked(2).batch(0))
         assert_same(windows.on_device().batch(9), windows.host_batch(9))
+        assert_same(
+            jax.jit(lambda resident: resident.batch(jax.numpy.int32(9)))(windows.on_device()),
+            windows.host_batch(9),
+        )
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize("name", BATCH_FUNCTIONS)
+def test_the_functions_of_a_batch_work_in_jaxs_strict_modes(name):
+    function, batch = jax.jit(BATCH_FUNCTIONS[name]), packed_batch(None)
+    expected = function(batch)
+    with strict_modes():
+        assert_same(function(batch), expected)
 
 
 def test_a_fresh_loader_compiles_nothing_for_a_few_steps(monkeypatch):

@@ -12,6 +12,7 @@ import pytest
 
 import jaxloader as jl
 from tests.batches import assert_same, layouts, numbered
+from tests.streams.support import one_row_each, tens
 
 pytestmark = pytest.mark.slow
 
@@ -84,6 +85,39 @@ def test_a_worker_that_dies_gives_an_error_and_skips_no_step(tmp_path):
             seen += batch.tolist()
     assert batches.step == len(seen) <= 3
     assert seen + [int(batch[0]) for batch in batches] == list(range(8))
+
+
+def test_a_stream_is_built_here_and_transformed_in_the_workers(tmp_path):
+    (fuse := tmp_path / "fuse").touch()
+    parent, lock = os.getpid(), threading.Lock()  # With the lock, the stream cannot be pickled.
+
+    def transform(row, rng):
+        if row.inputs[0] == 9 and os.getpid() != parent and fuse.exists():
+            fuse.unlink()
+            os._exit(7)
+        if row.inputs[0] == 21:
+            raise KeyError("bad row")
+        return row.replace(inputs=row.inputs + rng.integers(99, dtype=np.int32))
+
+    data = jl.stream(
+        lambda chunk: tens(chunk) if chunk < 3 else None, lambda records: lock and one_row_each(records)
+    )
+    threads = jl.DataLoader(data, 4, epochs=1, transform=transform)
+    batches, found, errors = iter(dataclasses.replace(threads, processes=1)), [], []
+    while len(errors) < 3:
+        try:
+            found.append(next(batches))
+        except (ChildProcessError, KeyError, StopIteration) as error:
+            errors.append(error)
+    assert all(map(isinstance, errors, [ChildProcessError, KeyError, StopIteration]))
+    assert_same(found, [threads.host_batch(step) for step in (0, 1, 2, 3, 4, 6, 7)])
+
+
+def test_a_batch_that_cannot_be_pickled_is_explained_and_skips_no_step():
+    batches = iter(jl.DataLoader(range(9), 2, processes=1, transform=lambda row, rng: threading.Lock()))
+    with pytest.raises(TypeError, match="the batches must survive pickling"):
+        next(batches)
+    assert batches.step == 0
 
 
 def test_data_that_cannot_be_pickled_is_named_and_skips_no_step():

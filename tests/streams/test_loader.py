@@ -263,7 +263,6 @@ def test_bad_arguments_are_refused_at_once(arguments, error):
         lambda data: jl.DataLoader(data, 2).to_grain(),
         lambda data: jl.DataLoader(data, 2).on_device(),
         lambda data: jl.DataLoader(data, 2, sampler=jl.block_shuffle()),
-        lambda data: jl.DataLoader(data, 2, processes=2),
         lambda data: jl.DataLoader(data, 2, columns=["index"]),
         lambda data: jl.DataLoader(jl.mix({"a": data}, {"a": 1}), 2).to_grain(),
         lambda data: jl.split(data, 0.5),

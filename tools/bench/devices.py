@@ -4,7 +4,7 @@ accelerators where there are none; all of them then share the machine's cores.""
 from pathlib import Path
 
 import jax
-from jax.sharding import NamedSharding, PartitionSpec
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 import jaxloader as jl
 from bench.harness import Report
@@ -14,7 +14,7 @@ from bench.tokens import SHAPES, numpy_loop, race, shuffled, token_file
 def run(report: Report, scratch: Path) -> None:
     jax.config.update("jax_num_cpu_devices", 8)
     devices = jax.devices() if jax.device_count() == 8 else jax.devices("cpu")
-    sharding = NamedSharding(jax.make_mesh((8,), ("data",), devices=devices), PartitionSpec("data"))
+    sharding = NamedSharding(Mesh(devices, ("data",)), PartitionSpec("data"))
     path = token_file(scratch)
     for batch_size, context_len in SHAPES:
         data = jl.TokenDataset(jl.load_tokens(path), context_len)

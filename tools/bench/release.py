@@ -16,9 +16,10 @@ from pathlib import Path
 from typing import Any
 
 from bench.harness import Report, delivery_rate, medians
-from bench.tokens import SHAPES, shuffled, token_file, warm, warm_up
+from bench.tokens import SHAPES, shuffled, token_file, wait_for_compilers, warm
 
 RELEASE = "f2d4e17"
+MAX_QUEUED_STEPS = 256
 ROOT = Path(__file__).parents[2]
 
 
@@ -36,7 +37,10 @@ def _batches(path: Path, batch_size: int, context_len: int) -> Iterator[Any]:
     import jaxloader as jl
 
     batches = shuffled(jl.TokenDataset(jl.load_tokens(path), context_len), batch_size)
-    warm_up([batches])
+    for _ in range(2):  # Once to start compiling, and once to use up the steps that the host widened.
+        for _ in range(MAX_QUEUED_STEPS):
+            next(batches)
+        wait_for_compilers()
     return batches
 
 

@@ -1,7 +1,6 @@
 """The token file that the sections share, and the peer that they all measure against."""
 
 import threading
-import time
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from functools import partial
 from pathlib import Path
@@ -60,19 +59,31 @@ def shuffled(data: Any, batch_size: Any, **options: Any) -> Iterator[Any]:
     return iter(jl.DataLoader(data, batch_size, shuffle=True, **options))
 
 
-def warm_up(streams: Iterable[Iterator[Any]]) -> None:
-    """Starts each stream, and waits for the programs that jaxloader compiles in the background."""
-    for batches in streams:
+def warm_up(contenders: Iterable[Iterator[Any]]) -> None:
+    """Starts each iterator, and takes jaxloader's to the steps that its compiled programs make.
+
+    It starts to compile once the host has widened a queue's worth of steps, and by the end of that it has queued more
+    of them. The third round is for Python samples, whose jobs grow after the first has been timed.
+    """
+    for batches in contenders:
         for _ in range(3):
             next(batches)
         if type(batches).__module__.startswith("jaxloader"):
-            # It starts to compile once it has filled its queue with steps that were widened on the host.
-            for _ in range(8):
-                next(batches)
-            time.sleep(0.5)
+            for _ in range(3):
+                _draw_queued_steps(batches)
+                wait_for_compilers()
+
+
+def wait_for_compilers() -> None:
     for thread in threading.enumerate():
         if thread.name == "jaxloader compiler":
             thread.join()
+
+
+def _draw_queued_steps(batches: Any) -> None:
+    stop = max((job.steps.stop for job in batches._jobs), default=0)
+    while batches.step < stop:
+        next(batches)
 
 
 def race(

@@ -34,10 +34,12 @@ def _wait_ms(batches: Iterator[Any]) -> float:
     return 1000 * seconds(lambda: jax.block_until_ready(next(batches)))
 
 
-def _start(report: Report, title: str, path: Path, batch_size: int, **options: Any) -> None:
-    """Nothing of these batch sizes may have been compiled before."""
+def _start(report: Report, title: str, path: Path, shape: tuple[int, int], **options: Any) -> None:
+    """Measures a cold start, so no program for this shape may have been compiled before."""
+    batch_size, context_len = shape
+    title = f"{title}, {batch_size}x{context_len}"
     began = time.perf_counter()
-    data = jl.TokenDataset(jl.load_tokens(path), SHAPE[1], **options)
+    data = jl.TokenDataset(jl.load_tokens(path), context_len, **options)
     batches = shuffled(data, jl.stages({0: batch_size, 300: 2 * batch_size}))
     jax.block_until_ready(next(batches))
     report.figure(f"{title}: first batch", 1000 * (time.perf_counter() - began), "ms", at_most=50)
@@ -67,8 +69,9 @@ def run(report: Report, scratch: Path) -> None:
         jax.block_until_ready(next(contenders[name]))
         report.figure(f"time to first batch: {name}", 1000 * (time.perf_counter() - began), "ms")
 
-    _start(report, "plain rows", path, SHAPE[0])
-    _start(report, "documents isolated", path, SHAPE[0], isolate_documents=True, eos_id=EOS_ID)
+    for shape in (SHAPE, (32, 256)):  # The smaller shape has the larger program, with 64 batches.
+        _start(report, "plain rows", path, shape)
+        _start(report, "documents isolated", path, shape, isolate_documents=True, eos_id=EOS_ID)
     start("jaxloader")
     _memory(report, path)  # Before the peers take theirs.
     importlib.import_module("datasets")

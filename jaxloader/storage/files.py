@@ -1,9 +1,11 @@
 """Files that are read by byte range, on a filesystem or in memory. A read fails if its file has changed."""
 
+import contextlib
 import io
 import operator
 import os
 import stat
+import threading
 import zlib
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
@@ -20,6 +22,7 @@ HEAD_BYTES = 4096
 
 _LONG_READ = 1 << 17  # The kernel's read-ahead is turned off for reads shorter than this.
 _MOUNT_READ = 1 << 20  # A longer read from a network mount is split, so that its parts overlap in time.
+_OPEN_SECONDS = 0.5  # How long a thread waits for the others to open a file. One of them may have failed.
 _version = operator.attrgetter("st_size", "st_mtime_ns", "st_ino")
 
 
@@ -203,7 +206,11 @@ class LocalFile(File):
 
     @staticmethod
     def _read_in_threads(groups: dict["LocalFile", list[ReadRequest]]) -> None:
-        """Spreads the reads over threads. Each has its own descriptor, as a mount may serialize reads on one."""
+        """Spreads the reads over threads. Each has its own descriptor, as a mount may serialize reads on one.
+
+        A file's threads all open it before any of them reads. On many FUSE mounts, opening a file drops its
+        cached pages, and so waits for every read that is in progress.
+        """
         tasks = []
         for file, group in groups.items():
             parts = [
@@ -212,19 +219,26 @@ class LocalFile(File):
                 for at in range(0, len(target), _MOUNT_READ)
             ]
             count = min(len(parts), -(-mounts.READ_THREADS // len(groups)))
-            tasks += [partial(file._read_all, parts[first::count]) for first in range(count)]
+            opened = threading.Barrier(count, timeout=_OPEN_SECONDS)
+            tasks += [partial(file._read_all, parts[first::count], opened) for first in range(count)]
         mounts.run_in_threads(tasks)
 
-    def _read_all(self, requests: list[ReadRequest]) -> None:
-        if self._try_each(requests, self._read_fully):
+    def _read_all(self, requests: list[ReadRequest], opened: threading.Barrier | None = None) -> None:
+        if self._try_each(requests, self._read_fully, opened):
             raise self.changed(f"it now has fewer than {self.size:,} bytes")
 
     def _try_each(
-        self, requests: list[ReadRequest], read: Callable[[int, int, memoryview], bool]
+        self,
+        requests: list[ReadRequest],
+        read: Callable[[int, int, memoryview], bool],
+        opened: threading.Barrier | None = None,
     ) -> list[ReadRequest]:
         """Calls `read` for each request with one descriptor, and returns the requests that it did not finish."""
         descriptor = self.open()
         try:
+            if opened:
+                with contextlib.suppress(threading.BrokenBarrierError):
+                    opened.wait()
             if requests and len(requests[0].target) < _LONG_READ:
                 _fadvise(descriptor, 0, 0, "RANDOM")
             unfinished = [each for each in requests if not read(descriptor, each.offset, each.target)]

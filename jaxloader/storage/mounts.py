@@ -61,10 +61,11 @@ def run_in_threads(tasks: Sequence[Callable[[], None]]) -> None:
     """Runs blocking reads concurrently and waits for them. An error cancels the reads that have not started."""
     if len(tasks) == 1:
         return tasks[0]()
-    waiting, futures = _task_queue(os.getpid()), [Future[None]() for _ in tasks]
+    (waiting, lock), futures = _task_queue(os.getpid()), [Future[None]() for _ in tasks]
     try:
-        for task, future in zip(tasks, futures, strict=True):
-            waiting.put((task, future))
+        with lock:  # The tasks of one call start together, so they may wait for each other.
+            for task, future in zip(tasks, futures, strict=True):
+                waiting.put((task, future))
         for future in futures:
             future.result()
     finally:
@@ -73,7 +74,7 @@ def run_in_threads(tasks: Sequence[Callable[[], None]]) -> None:
 
 
 @functools.cache
-def _task_queue(process_id: int) -> queue.SimpleQueue:
+def _task_queue(process_id: int) -> "tuple[queue.SimpleQueue, threading.Lock]":
     """Starts the threads of this process. A forked child does not inherit its parent's.
 
     They are daemons. `ThreadPoolExecutor` would delay the program's exit until all prefetching reads were done.
@@ -94,4 +95,4 @@ def _task_queue(process_id: int) -> queue.SimpleQueue:
 
     for _ in range(READ_THREADS):
         threading.Thread(target=work, name="jaxloader-mount", daemon=True).start()
-    return waiting
+    return waiting, threading.Lock()

@@ -15,6 +15,7 @@ import pytest
 from bench.fuse import MountError, mounted
 
 import jaxloader as jl
+from jaxloader.corpus.corpus import store_of
 from jaxloader.storage import mounts
 from tests.corpus.writers import FORMATS, write
 from tests.storage.samples import ENDS, IDS, ROWS, assert_same, rows
@@ -49,6 +50,7 @@ def test_every_format_is_read_from_a_mount_without_a_map(mount, kind):
         assert str(mount.path) not in Path("/proc/self/maps").read_text()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("shards", [1, 20])
 def test_the_rows_of_a_shuffled_batch_are_read_concurrently(mount, shards):
     ids = np.tile(IDS, 20)
@@ -61,6 +63,18 @@ def test_the_rows_of_a_shuffled_batch_are_read_concurrently(mount, shards):
     mount.controls.delay, mount.controls.busiest = 0.1, 0
     assert np.array_equal(remote.batch(0).inputs, local.batch(0).inputs)
     assert mount.controls.busiest >= 8
+
+
+@pytest.mark.slow
+def test_rows_are_read_concurrently_from_a_mount_that_drops_its_cache_at_each_open(fuse, tmp_path):
+    (bucket := tmp_path / "bucket").mkdir()
+    np.save(bucket / "a.npy", ids := np.tile(IDS, 20))
+    starts = np.arange(32) * 50_000
+    with mounted(bucket, tmp_path / "mount", keep_cache=False) as controls:
+        store = store_of(jl.load_tokens(tmp_path / "mount/a.npy"))
+        controls.delay = 0.2
+        assert np.array_equal(store.windows(starts, 9), ids[starts[:, None] + np.arange(9)])
+        assert controls.busiest >= 28
 
 
 def test_other_threads_run_while_a_read_waits(mount):

@@ -1,0 +1,31 @@
+"""Pre-training and fine-tuning of the example model, under the modes that JAX users debug with."""
+
+import sys
+
+import jax
+
+from tests.pages import ROOT
+from tests.released import CHATS, TEXTS
+
+sys.path.insert(0, str(ROOT / "tools"))
+from model import Transformer, data_mesh, make_train_state, train_step
+
+import jaxloader as jl
+
+CONTEXT = 32
+tok, mesh = jl.load_tokenizer("bytes"), data_mesh()
+train_state = make_train_state(Transformer(tok.vocab_size, CONTEXT, width=16, depth=1), mesh, steps=120)
+
+# Set for the whole process, so that the loader's threads are held to them too.
+jax.config.update("jax_numpy_dtype_promotion", "strict")
+jax.config.update("jax_debug_nans", True)
+jax.config.update("jax_transfer_guard", "disallow")
+
+corpus = jl.tokenize([{"text": text} for text in TEXTS], tok)
+template = "{% for m in messages %}{{ m.content[:9] }}{{ eos_token }}{% endfor %}"
+for data in (
+    jl.TokenDataset(corpus, CONTEXT, isolate_documents=True),
+    jl.pack(jl.ChatDataset(CHATS, tok, CONTEXT, template=template)),
+):
+    with iter(jl.DataLoader(data, mesh.size, shuffle=True, sharding=mesh, prefetch=4)) as batches:
+        print(*(jax.device_get(train_step(*train_state, next(batches))) for _ in range(60)))

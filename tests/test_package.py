@@ -99,6 +99,7 @@ def private_uses(module):
 
 def test_a_name_that_another_module_uses_has_no_underscore():
     of_other_libraries = {"_asdict", "_assert_not_closed", "_closed", "_fields", "_getframe", "_replace"}
+    of_other_libraries |= {"_exit"}
     of_other_libraries |= {"_get_params", "_location", "_set_session", "_strip_protocol"}  # fsspec and gcsfs.
     found = {module: private_uses(module) - of_other_libraries for module in MODULES}
     assert {module: names for module, names in found.items() if names} == {}

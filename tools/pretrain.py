@@ -104,7 +104,9 @@ def log_step(path: Path, step: int, loss: float, batch: jl.Batch) -> None:
             print(line, file=log)
 
 
-def save(manager: ocp.CheckpointManager, step: int, train_state: TrainState, batches: grain.DatasetIterator) -> None:
+def save(
+    manager: ocp.CheckpointManager, step: int, train_state: TrainState, batches: grain.DatasetIterator
+) -> None:
     weights, data = ocp.args.StandardSave(nnx.state(train_state)), ocp.args.JsonSave(batches.get_state())
     manager.save(step, args=ocp.args.Composite(model=weights, data=data))
 

@@ -261,10 +261,14 @@ def _restore_streams(saved: _SavedState, old: Plan, run: RunInfo) -> Iterator[st
         progress = stream_state.parse(saved.sources[name].stream, stream, drawn, old.epochs)
         if progress is None:
             raise _damaged("sources", f"has chunks that the stream {name!r} cannot have had by step {step}")
-        if progress.rows < drawn and (old.epochs, old.drop_last) != (new.epochs, new.drop_last):
+        # If the stream is not drawn from again, it does not matter how its last batch would now be filled.
+        later = [shares for start, shares in new.shares.items() if start > step]
+        goes_on = any(name in shares for shares in [new.shares.at(step), *later])
+        if progress.rows < drawn and goes_on and (old.epochs, old.drop_last) != (new.epochs, new.drop_last):
             yield (
                 f"the run ended on a partial batch, which this loader would make differently. Pass epochs={old.epochs} "
-                f"and drop_last={old.drop_last}, or call seek({step}) to continue with more epochs or new data."
+                f"and drop_last={old.drop_last}. To repeat the data, start a new loader with another seed, without "
+                f"the state. {_new_data_advice(old, step)}"
             )
         elif new.epochs is not None and progress.epoch >= new.epochs:
             yield f"the stream had begun epoch {progress.epoch}, counted from 0, but epochs={new.epochs}. Raise epochs."

@@ -36,6 +36,7 @@ from jaxloader.loading.state import RunInfo
 from jaxloader.sampling.blocks import BlockOrder
 from jaxloader.sampling.plan import FILLER, Draw, Plan
 from jaxloader.sampling.samplers import order_of
+from jaxloader.streams.schema import changes_batches
 from jaxloader.streams.source import ChunkFailure, ReadAhead
 from jaxloader.streams.stream import open_stream
 
@@ -180,11 +181,16 @@ class StepReader:
         """
         plan = self.plan
         if self.streams:
-            before, after = plan.given(plan.position(steps.start)), plan.given(plan.reached(steps.stop))
+            before, after = self._ranks_around(steps)
             for name, stream in self.streams.items():
                 if (total := stream.total_rows(before[name], after[name])) is not None:
                     return dataclasses.replace(plan, sizes={name: total}, epochs=1)
         return plan
+
+    def _ranks_around(self, steps: range) -> tuple[Mapping[str, int], Mapping[str, int]]:
+        """Returns how many rows each source has given before `steps`, and after them."""
+        plan = self.plan
+        return plan.given(plan.position(steps.start)), plan.given(plan.reached(steps.stop))
 
     def ending_in(self, steps: range) -> StepReader:
         """Returns a reader with `plan_for(steps)`. Raises `EndOfStream` unless that plan has all of `steps`."""
@@ -292,18 +298,35 @@ class StepReader:
     def _read_rows(self, drawn: _DrawnSteps) -> Rows:
         draw = drawn.draw
         real = draw if draw.source[-1] != FILLER else _select(draw, draw.source != FILLER)
+        schema = self._schema_with_streams(drawn.steps) if self.streams else None
         try:
-            rows = self._gather(real, self._block_caches)
+            rows = self._gather(real, self._block_caches, schema)
         except Exception as error:
             if isinstance(error, DataError) and len(drawn.steps) == 1:
-                real = self._first_bad_row(real)
+                real = self._first_bad_row(real, schema)
             raise add_step_note(error, drawn.steps.start, self.plan.names, real)  # noqa: B904
         if real is not draw:
             rows = pad_rows(rows, len(draw.row), self._pad_id)
         return rows | drawn.columns | self.columns.from_rows(rows)
 
-    def _gather(self, draw: Draw, caches: Sequence[BlockCache]) -> Rows:
-        """Reads each source once, through its cache if there are any, and interleaves the rows."""
+    def _schema_with_streams(self, steps: range) -> Rows:
+        """Returns `_source_schema`, widened for the chunks that `steps` draw from, in this process or any other."""
+        before, after = self._ranks_around(steps)
+        names, usual = self.columns.data_names, self._source_schema
+        chunks = [
+            each.schema_between(before[name], after[name], names) for name, each in self.streams.items()
+        ]
+        schema = common_schema([usual, *chunks])
+        if len(steps) > 1 and changes_batches(usual, schema):
+            # A step's batch must not depend on the steps beside it. `_try_block` goes on to read each by itself.
+            raise ValueError("These steps may have batches of different shapes.")
+        return schema | self.columns.from_data(schema)
+
+    def _gather(self, draw: Draw, caches: Sequence[BlockCache], schema: Rows | None) -> Rows:
+        """Reads each source once, through its cache if there are any, and interleaves the rows.
+
+        A `schema` takes the place of `_source_schema`.
+        """
         sources: list[Source] = list(self.sources.values())
 
         def read(number: int, slots: slice | np.ndarray) -> Rows:
@@ -312,24 +335,24 @@ class StepReader:
             return sources[number].rows(draw.row[slots], self.columns.data_names)
 
         if len(sources) == 1:
-            return read(0, slice(None))
+            return conform(read(0, slice(None)), schema) if schema else read(0, slice(None))
         if not caches and self._joined_windows is not None:
             with contextlib.suppress(DataError):  # The source's own error, below, locates the fault better.
                 return self._joined_windows.rows(draw.source, draw.row)
-        schema, count = self._source_schema, len(draw.row)
+        schema, count = schema or self._source_schema, len(draw.row)
         mixed = {name: np.empty((count, *like.shape[1:]), like.dtype) for name, like in schema.items()}
         for number, slots in _slots_by_source(draw):
             for name, column in conform(read(number, slots), schema).items():
                 mixed[name][slots] = column
         return mixed
 
-    def _first_bad_row(self, draw: Draw) -> Draw:
+    def _first_bad_row(self, draw: Draw, schema: Rows | None) -> Draw:
         """Bisects a draw that cannot be read, to find the row that the error message should name."""
         while len(draw.row) > 1:
             middle = len(draw.row) // 2
             for half in (_select(draw, slice(middle)), _select(draw, slice(middle, None))):
                 try:
-                    self._gather(half, ())
+                    self._gather(half, (), schema)
                 except Exception:
                     draw = half
                     break

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import os
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextvars import ContextVar
 from typing import Any, NamedTuple, Self
 
@@ -72,8 +72,19 @@ class RecordList(list[Any]):
 
     def __init__(self, records: Iterable[object] = (), origins: Iterable[LocatedRecord] = ()) -> None:
         super().__init__(records)
-        # Each entry keeps its record alive, so that Python cannot reuse the record's id.
-        self._origins = {id(origin[0]): origin for origin in origins}
+        self._located: list[object] = []
+        """The records that have a location. They are kept alive, so that Python cannot reuse their ids."""
+        self._locations: dict[int, tuple] = {}
+        """Plain tuples by id. The garbage collector would track each `RecordLocation`, and pause for a million."""
+        for record, location in origins:
+            self._located.append(record)
+            self._locations[id(record)] = tuple(location)
+
+    def extend_located(self, records: Sequence[object], locations: Iterable[tuple]) -> None:
+        """Appends records, given the fields of each one's `RecordLocation`."""
+        super().extend(records)
+        self._located += records
+        self._locations.update(zip(map(id, records), map(tuple, locations), strict=True))
 
     def __getitem__(self, index: Any) -> Any:
         found = super().__getitem__(index)
@@ -89,13 +100,18 @@ class RecordList(list[Any]):
     def extend(self, other: Iterable[object]) -> None:
         super().extend(other)
         if isinstance(other, RecordList):
-            self._origins.update(other._origins)
+            self._located += other._located
+            self._locations.update(other._locations)
 
     def copy(self) -> list:
         return with_locations(self, self)
 
     def __reduce__(self) -> tuple[object, ...]:
-        return RecordList, (list(self), list(self._origins.values()))
+        return RecordList, (list(self), self._origins_of(self._located))
+
+    def _origins_of(self, records: Iterable[object]) -> list[LocatedRecord]:
+        known = self._locations
+        return [(record, RecordLocation(*known[id(record)])) for record in records if id(record) in known]
 
 
 _known: ContextVar[RecordList | None] = ContextVar("known_locations", default=None)
@@ -115,24 +131,23 @@ def with_locations(records: list, source: object) -> list:
     """Returns `records`, which were taken from `source`, with the locations that `source` remembers."""
     if not isinstance(source, RecordList):
         return records
-    return RecordList(records, filter(None, map(source._origins.get, map(id, records))))
+    return RecordList(records, source._origins_of(records))
 
 
 def locations_of(records: Iterable[object]) -> Iterator[LocatedRecord]:
     """Pairs records in memory with their locations, and numbers them in their present order."""
     source = records if isinstance(records, RecordList) else _known.get()
-    return _numbered(records, {} if source is None else source._origins)
+    return _numbered(records, RecordList() if source is None else source)
 
 
-def _numbered(records: Iterable[object], origins: dict[int, LocatedRecord]) -> Iterator[LocatedRecord]:
+def _numbered(records: Iterable[object], source: RecordList) -> Iterator[LocatedRecord]:
+    known = source._locations
     new = tuple.__new__  # This runs for every record, and is three times as fast as calling RecordLocation.
     for number, record in enumerate(records):
-        if (origin := origins.get(id(record))) is None:
+        if (location := known.get(id(record))) is None:
             yield record, new(RecordLocation, (None, None, number, None, None))
-        elif origin[1].number == number:
-            yield origin
         else:
-            file, line, _, entry, offset = origin[1]
+            file, line, _, entry, offset = location
             yield record, new(RecordLocation, (file, line, number, entry, offset))
 
 

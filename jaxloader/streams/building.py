@@ -5,9 +5,9 @@ from __future__ import annotations
 import contextlib
 import re
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -18,7 +18,8 @@ from jaxloader.records import RecordList, known_locations
 from jaxloader.sampling.keys import Use, Words, halves, make_key
 from jaxloader.sampling.permutation import permute
 from jaxloader.streams.chunks import ChunkReader, ChunkStart
-from jaxloader.streams.schema import Schema
+from jaxloader.streams.ranges import LocatedBatch
+from jaxloader.streams.schema import StreamSchema, convert
 from jaxloader.terminal import recorded_warnings, warn
 
 Build = Callable[[list[Any]], Any]
@@ -41,6 +42,8 @@ class Chunk:
     fingerprint: Fingerprint
     key: tuple[Words, Words] | None
     """The key of the rows' permutation, or None if they keep their order."""
+    schemas: dict[tuple[str, ...], Rows] = field(default_factory=dict)
+    """The results of `ChunkBuilder.schema`, by the names of the columns."""
 
     def __len__(self) -> int:
         return self.rows
@@ -62,12 +65,10 @@ class Chunk:
 class ChunkBuilder:
     """Builds any chunk of a stream for one loader. Only one thread may call `build` at a time."""
 
-    schema: Schema
-    """Set by the first chunk that has rows."""
-
     def __init__(self, reader: ChunkReader, build: Build, seed: int | None, label: str) -> None:
         """With `seed=None`, a chunk's rows keep their order. `label` is what messages call the stream."""
         self.reader, self._build, self._seed, self.label = reader, build, seed, label
+        self._schema: StreamSchema | None = None
         self._warned: set[frozenset[str]] = set()
 
     def __reduce__(self) -> tuple[object, ...]:
@@ -75,34 +76,43 @@ class ChunkBuilder:
 
     def build(self, start: ChunkStart, index: int) -> Chunk | None:
         """Returns the chunk at `start`, which is number `index` of the run, or None if the epoch ends there."""
-        with _naming(f"{start} of {self.label}"), self._warning_once():
+        with _NamingErrors(start, self.label), self._warning_once():
             if (read := self.reader.read(start)) is None:
                 return None
-            records, bookmark = read
-            dataset = self._dataset(records)
+            parts, bookmark = read
+            dataset = self._dataset(parts)
+            while parts:  # Freeing a million records in one go would hold the GIL for a tenth of a second.
+                parts.pop()
             next_start = ChunkStart(start.epoch, start.number + 1, bookmark)
             if dataset is None:
                 return Chunk(start, next_start, None, 0, 0, {}, None)  # type: ignore[arg-type]
             source = source_of(dataset)
-            if hasattr(self, "schema"):
-                self.schema.check(source)
-            else:
-                self.schema = Schema(source)
-            key = (
-                None
-                if self._seed is None
-                else make_key(Use.STREAM_ROWS, self._seed, *halves(np.array([index])))
-            )
+            self._schema = self._schema or StreamSchema(source)
+            self._schema.check(source)
+            key = None
+            if self._seed is not None:
+                key = make_key(Use.STREAM_ROWS, self._seed, *halves(np.array([index])))
             pad_id = getattr(dataset, "pad_id", 0)
             return Chunk(start, next_start, source, len(source), pad_id, dict(source.fingerprint()), key)
 
-    def read(self, chunk: Chunk, offsets: np.ndarray, columns: Sequence[str]) -> Rows:
-        """Returns the rows that are drawn at these offsets into `chunk`, in the stream's schema."""
-        with _naming(f"{chunk.start} of {self.label}"):
-            return self.schema.convert(chunk.source.rows(chunk.rows_at(offsets), columns), columns)
+    def schema(self, chunk: Chunk, columns: Sequence[str]) -> Rows:
+        """Returns the schema in which `chunk` is read with these columns. It also holds the first chunk's rows."""
+        if (schema := chunk.schemas.get(tuple(columns))) is None:
+            assert self._schema is not None
+            with _NamingErrors(chunk.start, self.label):
+                schema = chunk.schemas[tuple(columns)] = self._schema.of(chunk.source, columns)
+        return schema
 
-    def _dataset(self, records: RecordList) -> RowDataset | None:
+    def read(self, chunk: Chunk, offsets: np.ndarray, columns: Sequence[str], schema: Rows) -> Rows:
+        """Returns the rows that are drawn at these offsets into `chunk`, in a schema that can hold them."""
+        with _NamingErrors(chunk.start, self.label):
+            return convert(chunk.source.rows(chunk.rows_at(offsets), columns), schema)
+
+    def _dataset(self, parts: list[LocatedBatch]) -> RowDataset | None:
         """Returns what `build` makes of the records, or None if there are no rows."""
+        records = RecordList()
+        for part in parts:
+            records.extend_located(*part)
         if not records:
             return None
         with known_locations(records):
@@ -134,16 +144,25 @@ def _kinds_of(message: str) -> set[frozenset[str]]:
     return {frozenset(_LONG_WORD.findall(sentence)) for sentence in sentences}
 
 
-@contextlib.contextmanager
-def _naming(chunk: str) -> Iterator[None]:
-    """Adds the chunk to the message of a `DataError`, and to the notes of any other error, which keeps its type."""
-    try:
-        yield
-    except StopIteration as error:  # It would end the training loop as if the data had run out.
-        raise RuntimeError(f"StopIteration was raised in {chunk}.") from error
-    except Exception as error:
+class _NamingErrors(NamedTuple):
+    """Adds the chunk to the message of a `DataError`, and to the notes of any other error, which keeps its type.
+
+    It is a class because `contextlib.contextmanager` would not let it replace a `StopIteration`.
+    """
+
+    start: ChunkStart
+    label: str
+
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        if not isinstance(error, Exception):
+            return
+        chunk = f"{self.start} of {self.label}"
+        if isinstance(error, StopIteration):  # It would end the training loop as if the data had run out.
+            raise RuntimeError(f"StopIteration was raised in {chunk}.") from error
         if type(error) is DataError:
             error.args = (f"In {chunk}: {error}",)
         else:
             error.add_note(f"Raised in {chunk}.")
-        raise

@@ -13,11 +13,11 @@ import numpy as np
 
 from jaxloader.datasets.base import Fingerprint
 from jaxloader.errors import DataError
-from jaxloader.records import LocatedRecord, RecordList, iter_records
+from jaxloader.records import iter_records
 from jaxloader.sampling.keys import Use, halves, make_key
 from jaxloader.sampling.permutation import permute
 from jaxloader.storage.locations import Location
-from jaxloader.streams.ranges import FooterCache, RangeReader, RecordFile
+from jaxloader.streams.ranges import FooterCache, LocatedBatch, RangeReader, RecordFile
 from jaxloader.terminal import warn
 
 OPEN_RANGES = 8
@@ -25,7 +25,9 @@ OPEN_RANGES = 8
 RANGES_PER_BUFFER = 512
 _TURNS_PER_CHUNK = 64
 _LARGEST_FIRST_CHUNK = 2**18
-_FETCH_THREADS = 16
+_FETCH_THREADS = 32
+_MOST_RANGES_AHEAD = 16
+_MOST_FILES_AHEAD = 64
 _POSITIONS_AT_ONCE = 4096
 
 Bookmark = tuple[int, ...]
@@ -49,8 +51,8 @@ class ChunkStart(NamedTuple):
 class ChunkReader(Protocol):
     """Reads the records of any chunk. It is not thread-safe."""
 
-    def read(self, start: ChunkStart) -> tuple[RecordList, Bookmark] | None:
-        """Returns the chunk's records and the next chunk's bookmark, or None if the epoch has no more records."""
+    def read(self, start: ChunkStart) -> tuple[list[LocatedBatch], Bookmark] | None:
+        """Returns the chunk's records in parts, and the next chunk's bookmark. Returns None at the epoch's end."""
 
     def is_valid(self, bookmark: Bookmark) -> bool:
         """Whether a bookmark from a saved state can be one of this reader's."""
@@ -65,10 +67,13 @@ class FunctionChunks:
     def __init__(self, function: Callable[[int], Any], skip_bad: bool) -> None:
         self._function, self._on_bad = function, _warn_of_skipping if skip_bad else None
 
-    def read(self, start: ChunkStart) -> tuple[RecordList, Bookmark] | None:
+    def read(self, start: ChunkStart) -> tuple[list[LocatedBatch], Bookmark] | None:
         if (records := self._function(start.number)) is None:
             return None
-        return _as_records(list(iter_records(records, self._on_bad))), ()
+        if type(records) in (list, tuple) and all(isinstance(record, str | bytes) for record in records):
+            records = iter(records)  # These are raw records for `build` to parse, and not paths.
+        located = list(iter_records(records, self._on_bad))
+        return [LocatedBatch([record for record, _ in located], [location for _, location in located])], ()
 
     def is_valid(self, bookmark: Bookmark) -> bool:
         return not bookmark
@@ -92,34 +97,32 @@ class FileChunks:
     ) -> None:
         """`listing` has each file with its size. With `seed=None`, the ranges are read in order, one at a time."""
         self._listing, self._buffer, self._seed, self._skip_bad = listing, buffer, seed, skip_bad
-        footers = FooterCache()
-        files = [RecordFile(location, size, footers) for location, size in listing]
-        self._order = _RangeOrder(files, max(1, buffer // RANGES_PER_BUFFER), seed)
+        self._order = _RangeOrder(listing, max(1, buffer // RANGES_PER_BUFFER), seed)
         self._cursor: _Cursor | None = None
 
     def __reduce__(self) -> tuple[object, ...]:
         return FileChunks, (self._listing, self._buffer, self._seed, self._skip_bad)
 
-    def read(self, start: ChunkStart) -> tuple[RecordList, Bookmark] | None:
+    def read(self, start: ChunkStart) -> tuple[list[LocatedBatch], Bookmark] | None:
         # The cursor is put back only after a success, because an error leaves it in the middle of a chunk.
         cursor, self._cursor = self._cursor, None
         if cursor is None or not cursor.is_at(start):
             cursor = _Cursor(self._order, start)
         size = room = chunk_size(self._buffer, start)
         # Remote ranges are requested before their turn, but only a few while chunks are still small.
-        ahead = 4 + (_FETCH_THREADS - 4) * size // self._buffer if self._order.remote else 0
-        located: list[LocatedRecord] = []
+        ahead = 4 + (_MOST_RANGES_AHEAD - 4) * size // self._buffer if self._order.remote else 0
+        parts: list[LocatedBatch] = []
         while room > 0 and (turn := cursor.next_turn(ahead)):
             _, reader = turn
             wanted = min(room, max(1, size // _TURNS_PER_CHUNK))
-            given = reader.take(wanted, located, self._bad_record)
+            given = reader.take(wanted, parts, self._bad_record)
             room -= given
             if given >= wanted:
                 cursor.open.append(turn)
         if room == size:
             return None
         self._cursor = cursor
-        return _as_records(located), cursor.bookmark()
+        return parts, cursor.bookmark()
 
     def is_valid(self, bookmark: Bookmark) -> bool:
         opened = bookmark[1::2]
@@ -147,7 +150,10 @@ class FileChunks:
 class _RangeOrder:
     """The byte ranges of some files, and their order in each epoch."""
 
-    def __init__(self, files: Sequence[RecordFile], range_size: int, seed: int | None) -> None:
+    def __init__(self, listing: Sequence[tuple[Location, int]], range_size: int, seed: int | None) -> None:
+        self._footers = FooterCache()
+        files = [RecordFile(location, size, self._footers) for location, size in listing]
+        self._requested: set[RecordFile] = set()
         self._files, self._range_size, self._seed = files, range_size, seed
         self._first_ranges = np.cumsum([0, *(-(-file.size // range_size) for file in files)])
         self.count = int(self._first_ranges[-1])
@@ -159,9 +165,25 @@ class _RangeOrder:
         """Yields each range from position `first` on, except those that are known to be empty."""
         for start in range(first, self.count, _POSITIONS_AT_ONCE):
             positions = range(start, min(start + _POSITIONS_AT_ONCE, self.count))
-            for position, (file, offset) in enumerate(self.locate(epoch, positions), start):
+            ranges = list(self.locate(epoch, positions))
+            for at, (file, offset) in enumerate(ranges):
                 if file.may_have_records(offset, offset + self._range_size):
-                    yield position, self.reader(file, offset, 0)
+                    yield start + at, self.reader(file, offset, 0)
+                    if not file.is_indexed:
+                        self._index_ahead(ranges, at + 1)
+
+    def _index_ahead(self, ranges: list[tuple[RecordFile, int]], first: int) -> None:
+        """Starts to fetch the footers for the ranges from `first` on, as far as the next few row groups need them.
+
+        Where a row group is much longer than a range, most ranges are empty, and only their file's footer shows it.
+        """
+        empty_per_group = max(0, self._footers.row_group_bytes // self._range_size - 1)
+        for file, _ in ranges[first : first + min(OPEN_RANGES * empty_per_group, _MOST_FILES_AHEAD)]:
+            if self._pool and file.size > self._range_size and file not in self._requested:
+                self._requested.add(file)
+                self._pool.submit(
+                    file.index
+                )  # If it fails, the range's own reader tries again and reports it.
 
     def locate(self, epoch: int, positions: Sequence[int]) -> Iterator[tuple[RecordFile, int]]:
         """Returns the file and the first byte of the range at each position."""
@@ -225,10 +247,6 @@ def chunk_size(buffer: int, start: ChunkStart) -> int:
         if (size := size + -(-size // 4)) >= buffer:
             return buffer
     return size
-
-
-def _as_records(located: list[LocatedRecord]) -> RecordList:
-    return RecordList((record for record, _ in located), located)
 
 
 def _warn_of_skipping(error: DataError) -> None:

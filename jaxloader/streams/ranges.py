@@ -7,6 +7,7 @@ read from the front, so all its records belong to its first range.
 from __future__ import annotations
 
 import codecs
+import contextlib
 import enum
 import io
 import itertools
@@ -14,7 +15,7 @@ import re
 import threading
 from bisect import bisect_left
 from collections import OrderedDict
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from concurrent.futures import Executor
 from typing import Any, NamedTuple
 
@@ -22,7 +23,6 @@ import numpy as np
 
 from jaxloader.errors import DataError
 from jaxloader.records import (
-    LocatedRecord,
     RecordBatch,
     RecordLocation,
     parquet_reader,
@@ -33,10 +33,9 @@ from jaxloader.records.jsonl_reader import JsonLinesBatch
 from jaxloader.records.locations import ErrorHandler
 from jaxloader.storage.files import File, FileStream
 from jaxloader.storage.locations import Location
+from jaxloader.streams.shutdown import delaying_exit
+from jaxloader.streams.sizes import record_sizes
 from jaxloader.terminal import recorded_warnings, warn
-
-VALUE_BYTES = 8
-"""What every value counts towards the size of a chunk, in addition to its text or bytes."""
 
 _BATCH_BYTES = 2**17
 _HEAD_BYTES = 2**14
@@ -62,7 +61,8 @@ class LocatedBatch(NamedTuple):
     """Neighbouring records of a file, with a `DataError` in place of each one that cannot be read."""
 
     records: Sequence[Any]
-    locations: Sequence[RecordLocation]
+    locations: Sequence[tuple]
+    """The fields of each record's `RecordLocation`, as a plain tuple, which the garbage collector does not track."""
 
 
 class FooterCache:
@@ -74,6 +74,8 @@ class FooterCache:
     def __init__(self) -> None:
         self._footers: OrderedDict[Location, Any] = OrderedDict()
         self._bytes, self._lock = 0, threading.Lock()
+        self.row_group_bytes = 0
+        """The mean size of a row group in the file that was indexed last."""
 
     def open(self, location: Location, stream: FileStream) -> Any:
         """Returns a `pyarrow.parquet.ParquetFile` that reads from `stream`."""
@@ -99,6 +101,11 @@ class RecordFile:
         self._first_rows: Sequence[int] = ()
         self._lock = threading.Lock()
 
+    @property
+    def is_indexed(self) -> bool:
+        """Whether it is known how the records are divided among the ranges."""
+        return self._layout is not None
+
     def may_have_records(self, start: int, stop: int) -> bool:
         """False if what has been read of the file so far shows that the range is empty."""
         if self._layout is Layout.PARQUET:
@@ -108,7 +115,7 @@ class RecordFile:
     def batches(self, start: int, stop: int, skip: int) -> Iterator[LocatedBatch]:
         """Yields the records of the range from byte `start` to byte `stop`, without the first `skip`."""
         is_whole_file = start == 0 and stop >= self.size
-        layout = Layout.SEQUENTIAL if is_whole_file else self._find_layout()
+        layout = Layout.SEQUENTIAL if is_whole_file else self.index()
         if layout is Layout.PARQUET:
             yield from self._parquet_batches(self._row_groups(start, stop), skip)
         elif layout is Layout.JSON_LINES:
@@ -127,13 +134,16 @@ class RecordFile:
             self._file = file
         return self._file
 
-    def _find_layout(self) -> Layout:
+    def index(self) -> Layout:
+        """Finds the file's layout, and where its row groups start."""
         with self._lock:
+            if self._layout is None and self.location.name.endswith(".parquet"):
+                with contextlib.suppress(DataError):  # Trying the footer first saves a request for the head.
+                    self._index_row_groups()
             if self._layout is None:
                 head = self._opened().read(0, _HEAD_BYTES)
                 if head.startswith(parquet_reader.MAGIC):
                     self._index_row_groups()
-                    self._layout = Layout.PARQUET
                 else:
                     self._layout = Layout.JSON_LINES if self._is_json_lines(head) else Layout.SEQUENTIAL
             return self._layout
@@ -172,11 +182,11 @@ class RecordFile:
         name = str(self.location)
         table = JsonLinesBatch(f"{name} (counting lines from byte {offset})", data, 1, ()).read()
         line_starts = list(itertools.accumulate(map(len, data.splitlines(True)), initial=offset))
-        locations = [RecordLocation(name, None, 0, None, line_starts[line - 1]) for line in table.lines or ()]
+        locations = [(name, None, 0, None, line_starts[line - 1]) for line in table.lines or ()]
         records = list(table.records)
         for index in [index for index, record in enumerate(records) if type(record) is DataError]:
             problem = str(records[index]).removeprefix(str(table.place(index)))
-            records[index] = DataError(f"{locations[index]}{problem}")
+            records[index] = DataError(f"{RecordLocation(*locations[index])}{problem}")
         yield LocatedBatch(records, locations)
 
     def _lines_in(self, start: int, stop: int) -> tuple[int, bytes]:
@@ -203,6 +213,8 @@ class RecordFile:
         # An empty group may state any offset. Each group must still belong to one range, in the file's order.
         self._group_starts = np.maximum.accumulate(np.clip(starts, 0, self.size - 1)).astype(np.int64).data
         self._first_rows = np.cumsum([0, *(group.num_rows for group in groups)]).data
+        self._footers.row_group_bytes = self.size // max(1, len(groups))
+        self._layout = Layout.PARQUET
 
     def _row_groups(self, start: int, stop: int) -> range:
         return range(bisect_left(self._group_starts, start), bisect_left(self._group_starts, stop))
@@ -259,16 +271,13 @@ class RangeReader:
         """The total size of the batch's records before each index."""
         self._fetched = pool.submit(_next_batch, batches) if pool else None
 
-    def take(self, wanted: int, located: list[LocatedRecord], on_bad: ErrorHandler) -> int:
-        """Appends records to `located` until their size reaches `wanted` or the range ends. Returns that size."""
+    def take(self, wanted: int, parts: list[LocatedBatch], on_bad: ErrorHandler) -> int:
+        """Appends records to `parts` until their size reaches `wanted` or the range ends. Returns that size."""
         given = 0
         while given < wanted and (self._index < len(self._batch.records) or self._advance()):
             (records, locations), sizes, start = self._batch, self._size_before, self._index
             stop = min(bisect_left(sizes, sizes[start] + wanted - given), len(records))
-            part = zip(records[start:stop], locations[start:stop], strict=True)
-            if DataError in map(type, records[start:stop]):
-                part = _good_records(part, on_bad)  # type: ignore[assignment]
-            located += part
+            parts.append(_good_records(records[start:stop], locations[start:stop], on_bad))
             given += sizes[stop] - sizes[start]
             self._index, self.taken = stop, self.taken + stop - start
         return given
@@ -287,47 +296,14 @@ class RangeReader:
         return True
 
 
-def record_sizes(records: Sequence[Any]) -> Iterable[int]:
-    """Returns the `value_size` of each record. It works a field at a time, which is several times as fast."""
-    if set(map(type, records)) != {dict} or len(set(map(len, records))) != 1:
-        return map(value_size, records)
-    fields = list(zip(*map(dict.values, records), strict=True))
-    sizes = [itertools.repeat(VALUE_BYTES * (1 + len(fields)), len(records))]
-    for values in fields:
-        if (types := set(map(type, values))) == {str}:
-            sizes.append(map(len, values if all(map(str.isascii, values)) else map(str.encode, values)))
-        elif not types <= _NUMBERS:
-            sizes.append(value_size(value) - VALUE_BYTES for value in values)
-    return map(sum, zip(*sizes, strict=True))
-
-
-_NUMBERS = {int, float, bool, type(None)}
-
-
-def value_size(value: object) -> int:
-    """What a value counts towards the size of a chunk.
-
-    >>> value_size({"text": "naïve", "ids": [1, 2]})
-    46
-    """
-    if isinstance(value, str | bytes):
-        return VALUE_BYTES + len(value.encode() if isinstance(value, str) else value)
-    if not isinstance(value, dict | list | tuple):
-        return VALUE_BYTES
-    items = value.values() if isinstance(value, dict) else value
-    if _NUMBERS.issuperset(map(type, items)):
-        return VALUE_BYTES * (1 + len(items))
-    return VALUE_BYTES + sum(map(value_size, items))
-
-
 def _next_batch(batches: Iterator[LocatedBatch]) -> tuple[LocatedBatch | None, list[str]]:
     """The warnings come with the batch, so that they are issued by the thread that builds the chunk."""
-    with recorded_warnings(quiet=True) as messages:
+    with delaying_exit(), recorded_warnings(quiet=True) as messages:
         return next(batches, None), messages
 
 
 def _batch_of(table: RecordBatch) -> LocatedBatch:
-    return LocatedBatch(table.records, list(table.places(0)))
+    return LocatedBatch(table.records, list(map(tuple, table.places(0))))
 
 
 def _without_first(count: int, batches: Iterator[LocatedBatch]) -> Iterator[LocatedBatch]:
@@ -337,12 +313,14 @@ def _without_first(count: int, batches: Iterator[LocatedBatch]) -> Iterator[Loca
         count = max(0, count - len(records))
 
 
-def _good_records(located: Iterable[LocatedRecord], on_bad: ErrorHandler) -> Iterator[LocatedRecord]:
-    for record, place in located:
-        if isinstance(record, DataError):
+def _good_records(records: Sequence[Any], locations: Sequence[tuple], on_bad: ErrorHandler) -> LocatedBatch:
+    if DataError not in map(type, records):
+        return LocatedBatch(records, locations)
+    for record in records:
+        if type(record) is DataError:
             on_bad(record)
-        else:
-            yield record, place
+    good = [index for index, record in enumerate(records) if type(record) is not DataError]
+    return LocatedBatch([records[index] for index in good], [locations[index] for index in good])
 
 
 def _byte_span(group: Any) -> tuple[int, int]:

@@ -13,7 +13,7 @@ from typing import NamedTuple
 import numpy as np
 
 from jaxloader.datasets.base import Fingerprint, RowTokens, Source
-from jaxloader.datasets.rows import Rows
+from jaxloader.datasets.rows import Rows, common_schema
 from jaxloader.errors import DataError
 from jaxloader.sampling.samplers import MAX_SIZE
 from jaxloader.spans import Span
@@ -70,9 +70,9 @@ class StreamSource:
         self._recent: deque[Chunk] = deque(maxlen=_RECENT_CHUNKS)
         self._in_use: list[Chunk] = []
         self._changed, self._busy = threading.Condition(), False
-        [first] = self.chunks_between(0, 1).values()
-        self.first_chunk: Source = first.source
-        self.pad_id: int = first.pad_id
+        [self._first] = self.chunks_between(0, 1).values()
+        self.first_chunk: Source = self._first.source
+        self.pad_id: int = self._first.pad_id
 
     def __reduce__(self) -> tuple[object, ...]:
         return StreamSource, (self._builder, self._epochs)
@@ -88,7 +88,7 @@ class StreamSource:
     def rows(self, indices: np.ndarray, columns: Sequence[str] = ()) -> Rows:
         """Returns the rows at these ranks, which must be in increasing order."""
         if not len(indices):
-            return self._builder.schema.empty_rows(columns)
+            return dict(self._builder.schema(self._first, columns))
         return self.read(self.chunks_between(int(indices[0]), int(indices[-1]) + 1), indices, columns)
 
     def spans(self, index: int) -> tuple[Span, ...]:
@@ -128,14 +128,23 @@ class StreamSource:
         self._in_use = list(chunks.values())
         return chunks
 
+    def schema(self, chunks: Mapping[int, Chunk], columns: Sequence[str]) -> Rows:
+        """Returns a schema that holds the rows of these chunks, and those of the first chunk."""
+        schemas = [self._builder.schema(chunk, columns) for chunk in chunks.values() or [self._first]]
+        return schemas[0] if len(schemas) == 1 else common_schema(schemas)
+
+    def schema_between(self, start: int, stop: int, columns: Sequence[str]) -> Rows:
+        """Returns a schema that holds the rows from rank `start` to rank `stop`."""
+        return self.schema(self.chunks_between(start, stop) if start < stop else {}, columns)
+
     def read(self, chunks: Mapping[int, Chunk], ranks: np.ndarray, columns: Sequence[str]) -> Rows:
         """Returns the rows at `ranks`, which are in increasing order and lie in these chunks."""
-        parts = []
+        parts, schema = [], self.schema(chunks, columns)
         for index, chunk in chunks.items():
             first = self._first_rank(index)
             start, stop = np.searchsorted(ranks, [first, first + len(chunk)])
             if start < stop:
-                parts.append(self._builder.read(chunk, ranks[start:stop] - first, columns))
+                parts.append(self._builder.read(chunk, ranks[start:stop] - first, columns, schema))
         if len(parts) == 1:
             return parts[0]
         return {name: np.concatenate([part[name] for part in parts]) for name in parts[0]}
@@ -302,6 +311,12 @@ class ReadAhead:
         """Like `StreamSource.total_rows`."""
         with _as_chunk_failure():
             return self._source.total_rows(start, stop, self._failures)
+
+    def schema_between(self, start: int, stop: int, columns: Sequence[str]) -> Rows:
+        """Like `StreamSource.schema_between`."""
+        with _as_chunk_failure():
+            chunks = self._source.chunks_between(start, stop, self._failures) if start < stop else {}
+            return self._source.schema(chunks, columns)
 
     def rows(self, ranks: np.ndarray, columns: Sequence[str] = ()) -> Rows:
         """Like `StreamSource.rows`."""

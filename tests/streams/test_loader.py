@@ -1,6 +1,7 @@
 """A stream in a loader: the form of its rows, its errors, and the loader's other features."""
 
 import gc
+import itertools
 import json
 import re
 import threading
@@ -95,13 +96,64 @@ def test_an_unpacked_chunk_may_follow_a_packed_one():
     assert batch.segment_ids.tolist() == [[1, 1, 1, 1, 2, 2, 2, 2], [1, 1, 1, 0, 0, 0, 0, 0]]
 
 
+@pytest.mark.parametrize("mixed", [False, True])
+def test_a_step_has_segment_ids_if_it_draws_from_a_packed_chunk(mixed):
+    plain, packed = examples(*[4] * 7, score=range(7)), jl.pack(examples(*[5] * 4, score=[1, 2, 3, 4]))
+    data = by_chunk(plain, packed, plain, plain)
+    if mixed:
+        data = jl.mix({"a": data, "b": plain}, {"a": 1, "b": 1})
+    loader = jl.DataLoader(data, 4 if mixed else 2, columns=["score"])
+    batches = list(itertools.islice(loader, 10))
+    assert [step for step, batch in enumerate(batches) if batch.segment_ids is not None] == [3, 4]
+    assert rows_of(batches) == rows_of(map(loader.host_batch, range(10)))
+    rows = rows_of(batches[3:5])
+    assert all(row in rows for row in rows_of(jl.DataLoader(packed, 2, epochs=1, columns=["score"])))
+    assert [len(stack.inputs) for stack in itertools.islice(loader.stacked(4), 3)] == [3, 2, 4]
+
+
+@pytest.mark.parametrize("finish", [lambda data: data, jl.pack])
+def test_a_column_with_a_value_for_each_token_goes_through_a_stream(finish):
+    def build(records):
+        kept = [
+            {"input_ids": [r["n"]] * (size := 2 + r["n"] % 5), "top": np.full((size, 3), r["n"] / 4)}
+            for r in records
+        ]
+        return finish(jl.ExampleDataset(kept, 8, keep=["top"]))
+
+    for batch in itertools.islice(jl.DataLoader(jl.stream(tens, build), 6, shuffle=True, columns=["top"]), 8):
+        expected = np.where(batch.labels >= 0, batch.labels / 4, 0)
+        assert np.array_equal(batch.columns["top"], np.stack([expected] * 3, -1))
+
+
+def test_packed_chats_are_learned_once_each_and_give_each_warning_once(tmp_path):
+    def chat(n):
+        answer = f"<{n}>" + "!" * (200 if n % 7 == 0 else n % 20)
+        return {"messages": [{"role": "user", "content": "Hi"}, {"role": "assistant", "content": answer}]}
+
+    def build(records):
+        return jl.pack(jl.ChatDataset(records, "bytes", 128, template="chatml"))
+
+    data = jl.stream(write(tmp_path / "chats.jsonl", list(map(chat, range(150)))), build, buffer=2**13)
+    with pytest.warns(UserWarning) as caught:
+        labels = np.concatenate([batch.labels for batch in jl.DataLoader(data, 8, shuffle=True, epochs=1)])
+    learned = bytes(labels[(labels >= 0) & (labels < 256)].tolist()).decode()
+    assert sorted(map(int, re.findall(r"<(\d+)>", learned))) == list(range(150))
+    assert ["context_len" in str(warning.message) for warning in caught].count(True) == 1 and len(caught) <= 2
+
+
+@pytest.mark.parametrize("record", [b"a/b", "a/b"])
+def test_a_function_may_return_raw_records_for_build_to_parse(record):
+    given = []
+    jl.DataLoader(from_list([[record]], lambda records: given.extend(records) or examples(3)), 1)
+    assert given == [record]
+
+
 @pytest.mark.filterwarnings("ignore")
 @pytest.mark.parametrize(
     ("later", "message"),
     [
         (lambda: jl.ExampleDataset([{"input_ids": [1, 2]}], 16), "context_len"),
         (lambda: examples(3, score=[1]), "columns"),
-        (lambda: jl.pack(examples(3, 3)), "segment ids"),
         (lambda: jl.PromptDataset([{"prompt": "a"}], "bytes", 8, template=PLAIN), "prompts"),
     ],
 )

@@ -2,6 +2,7 @@
 
 import itertools
 import os
+import subprocess
 import sys
 
 import numpy as np
@@ -52,6 +53,7 @@ def test_a_server_that_fails_now_and_then_changes_nothing(site, server):
     assert rows([f"{server.url}/bucket/{file.name}" for file in files]) == rows(files)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("suffix", [".jsonl", ".parquet"])
 def test_a_first_batch_and_a_restore_fetch_only_a_small_part_of_a_file(site, server, suffix):
     records = [{"n": n, "text": f"{n:09}" * 100} for n in range(5_000)]
@@ -76,6 +78,52 @@ def test_remote_ranges_are_fetched_side_by_side(site, server):
     server.delay = 0.05
     jl.DataLoader(data, 4, shuffle=True)
     assert server.busiest >= 4
+
+
+@pytest.mark.slow
+def test_the_footers_of_many_parquet_files_are_fetched_side_by_side_and_change_no_order(site, server):
+    (site / "a.bin").unlink()
+    for number in range(60):
+        write(site / f"{number}.parquet", numbered(100 * number, 100 * number + 100), row_group_size=50)
+
+    def first_rows(inputs, storage_options=None):
+        data = jl.stream(inputs, one_row_each, buffer=2**16, storage_options=storage_options)
+        return numbers([jl.DataLoader(data, 16, shuffle=True).host_batch(0)])
+
+    server.delay = 0.1
+    assert first_rows("hf://datasets/org/bucket", {"endpoint": server.url, "token": False}) == first_rows(
+        site
+    )
+    assert server.busiest > 8
+
+
+@pytest.mark.slow
+def test_listing_a_folder_on_the_hub_fetches_none_of_its_files(site, server):
+    (site / "a.bin").unlink()
+    write_files(site, files=200, each=1)
+    jl.stream(
+        "hf://datasets/org/bucket", one_row_each, storage_options={"endpoint": server.url, "token": False}
+    )
+    assert len(server.requests) < 10 and not any("/resolve/" in path for path in server.requests)
+
+
+@pytest.mark.slow
+def test_a_program_may_end_while_a_chunk_is_being_read(tmp_path):
+    """A daemon thread that is stopped inside Arrow would abort the process."""
+    write(tmp_path / "a.parquet", numbered(0, 20_000), row_group_size=2_000)
+    (tmp_path / "program.py").write_text(
+        "import jaxloader as jl\n"
+        "data = jl.stream(['a.parquet'] * 500, lambda records: jl.TokenDataset([1, 2], 1))\n"
+        "batches = iter(jl.DataLoader(data, 1, shuffle=True))\n"
+        "print(len([next(batches) for _ in range(3)]))\n"
+    )
+    ended = subprocess.run([sys.executable, "program.py"], cwd=tmp_path, capture_output=True, text=True)
+    assert (ended.returncode, ended.stdout) == (0, "3\n"), ended.stderr
+
+
+def test_a_file_that_is_wrongly_named_as_parquet_is_read_by_its_content(tmp_path):
+    path = write(tmp_path / "a.jsonl", numbered(0, 100))
+    assert rows(path) == rows(path.rename(tmp_path / "a.parquet"))
 
 
 @pytest.mark.slow

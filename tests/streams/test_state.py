@@ -161,6 +161,22 @@ def test_a_stream_can_join_a_run_or_take_over_from_another(folder):
     iter(jl.DataLoader(both, 8, shuffle=True)).set_state(batches.get_state())
 
 
+def test_a_run_that_ended_on_a_partial_batch_goes_on_with_new_data_and_builds_little_of_the_old(folder):
+    list(finished := iter(loader_of(folder, epochs=1)))
+    state, build = finished.get_state(), Recording()
+
+    def continued():
+        sources = {"main": jl.stream(folder, build, buffer=2**13), "new": jl.stream(tens, one_row_each)}
+        weights = jl.stages({0: {"main": 1}, state["step"]: {"new": 1}})
+        return iter(jl.DataLoader(jl.mix(sources, weights), 8, shuffle=True, prefetch=0))
+
+    (batches := continued()).set_state(state)
+    assert sorted(numbers(next(batches) for _ in range(5))) == list(range(40))
+    assert len(build.chunks) <= 3 < len(state["sources"]["main"]["stream"]["chunks"])
+    (again := continued()).set_state(batches.get_state())
+    assert numbers([next(again)]) == numbers([next(batches)])
+
+
 def test_loaders_over_one_stream_count_for_themselves(folder):
     data = jl.stream(folder, one_row_each, buffer=2**13)
     first, second = (iter(jl.DataLoader(data, 8, shuffle=True, seed=seed)) for seed in (0, 1))

@@ -68,9 +68,9 @@ def load_tokens(
     """
     stated = _id_dtype(dtype)
     given = locate_all(_entries(path), storage_options, cache_dir=cache_dir, cache_limit=cache_limit)
-    remote = any(location.remote for location in given)
+    slow = any(location.slow for location in given)
     finder = FileFinder()
-    groups = _map(finder.find, given, remote)
+    groups = _map(finder.find, given, slow)
     # A list such as sorted(glob("data/*")) names a token file and its side files.
     named = {file.location for group in groups for file in group if not file.by_side_file}
     files = [file for group in groups for file in group if not (file.by_side_file and file.location in named)]
@@ -78,7 +78,7 @@ def load_tokens(
     # Masks and offsets are filtered by name first, since many of them would not even open.
     auxiliary = file_warnings.AuxiliaryFiles(asked=set(given))
     files = auxiliary.filter_by_name(files)
-    opened = list(_open_all(files, stated, remote))
+    opened = list(_open_all(files, stated, slow))
     wanted = auxiliary.filter(files, [each.looks_auxiliary for each in opened])
     shards = [each.shard for each in compress(opened, wanted)]
     _check(shards, stated)

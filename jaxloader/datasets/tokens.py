@@ -200,8 +200,10 @@ class WindowSource:
     """The source behind a `TokenDataset`."""
 
     store: Store
-    cutting: WindowSpec
+    spec: WindowSpec
     vocab_size: int | None
+
+    cutting = property(lambda self: self.spec)  # FORWARDER
 
     @cached_property
     def remote(self) -> bool:
@@ -212,13 +214,13 @@ class WindowSource:
         return self.store.columns
 
     def __len__(self) -> int:
-        context_len, stride, _, score_once = self.cutting
+        context_len, stride, _, score_once = self.spec
         whole = max(0, -((context_len - self.store.length) // stride))
         labelled = (whole - 1) * stride + context_len if whole else 0
         return whole + (score_once and labelled < self.store.length - 1)
 
     def rows(self, indices: np.ndarray, columns: Sequence[str] = ()) -> Rows:
-        context_len, stride, _, score_once = self.cutting
+        context_len, stride, _, score_once = self.spec
         starts = indices * stride
         if not score_once:
             return self._read(starts, context_len, columns)
@@ -235,10 +237,10 @@ class WindowSource:
         """Reads windows of `count` inputs."""
         store, ends = self.store, None
         ids = self.checked(store.windows(starts, count + 1), starts)
-        if columns or self.cutting.uses_ends:
+        if columns or self.spec.uses_ends:
             rows, beginnings = store.boundaries(starts, count + 1)
             ends = bits_at(rows, beginnings - 1, (len(starts), count))
-        result = self.cutting.rows(starts, ids, store.learned(starts, count + 1), ends)
+        result = self.spec.rows(starts, ids, store.learned(starts, count + 1), ends)
         if columns:
             inside = (rows * count + beginnings)[beginnings < count]
             firsts = np.sort(np.concatenate([np.arange(len(starts)) * count, inside]))
@@ -251,7 +253,7 @@ class WindowSource:
         return result
 
     def row_tokens(self) -> RowTokens:
-        context_len, stride, isolation, score_once = self.cutting
+        context_len, stride, isolation, score_once = self.spec
         store, real = self.store, float(context_len)
         learned = real
         if score_once:
@@ -285,14 +287,14 @@ class WindowSource:
         )
 
     def spans(self, index: int) -> tuple[Span, ...]:
-        context_len, stride, _, _ = self.cutting
+        context_len, stride, _, _ = self.spec
         start = index * stride
         return self.store.spans(start, min(start + context_len + 1, self.store.length))
 
     def fingerprint(self) -> Fingerprint:
-        context_len, stride, isolation, score_once = self.cutting
+        context_len, stride, isolation, score_once = self.spec
         isolated = None
-        if self.cutting.uses_ends:
+        if self.spec.uses_ends:
             isolated = f"ends {self.store.ends_fingerprint()}"
         elif isolation:
             isolated = f"start id {isolation.marker}" if isolation.opens else f"id {isolation.marker}"
@@ -317,15 +319,15 @@ class JoinedWindows(NamedTuple):
         """Joins the sources. Returns None unless all are token datasets that make a window into a row alike."""
         parts = [source for source in sources if isinstance(source, WindowSource)]
         stores = [part.store for part in parts if not isinstance(part.store, Selection)]
-        kinds = {(part.cutting._replace(stride=1), part.vocab_size) for part in parts}
+        kinds = {(part.spec._replace(stride=1), part.vocab_size) for part in parts}
         if len(stores) < len(sources) or len(kinds) > 1:
             return None
-        [(cutting, vocab_size)] = kinds
-        if cutting.uses_ends or cutting.score_once:
+        [(spec, vocab_size)] = kinds
+        if spec.uses_ends or spec.score_once:
             return None
         files, firsts = join_shards([store.files for store in stores])
-        starts, strides = [store.start for store in stores], [part.cutting.stride for part in parts]
-        return cls(WindowSource(Store(files), cutting, vocab_size), np.add(firsts, starts), np.array(strides))
+        starts, strides = [store.start for store in stores], [part.spec.stride for part in parts]
+        return cls(WindowSource(Store(files), spec, vocab_size), np.add(firsts, starts), np.array(strides))
 
     def rows(self, sources: np.ndarray, indices: np.ndarray) -> Rows:
         """Reads row `indices[i]` of dataset number `sources[i]`, for each `i`."""

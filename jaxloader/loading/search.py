@@ -81,7 +81,7 @@ def search(
     if steps is None and plan.epochs is None:
         raise TypeError("This loader is endless, so search() needs steps=, the number of steps to search.")
     drawn, skipped = plan.used(plan.steps if steps is None else integer("steps", steps))
-    scans = {name: _scans_of(name, source) for name, source in sources.items() if drawn[name]}
+    scans = {name: _scans_of(source) for name, source in sources.items() if drawn[name]}
     if isinstance(text, str):
         query = _Text(text, _checked_tokenizer(tokenizer, {name: sources[name] for name in scans})).query()
     else:
@@ -309,15 +309,15 @@ def _confirmed(
 # From offsets to the rows of a dataset, and on to steps
 
 
-def _scans_of(name: str, source: Source) -> list[_Scan]:
+def _scans_of(source: Source) -> list[_Scan]:
     if isinstance(source, WindowSource):
         return [_window_scan(source)]
     if isinstance(source, Examples | PackedRows):
         source.examples.verify()
         return [_example_scan(source, side) for side in range(len(source.examples.sides))]
     raise TypeError(
-        f"search() reads the tokens of jaxloader's datasets, but source {name!r} is a dataset of your own, or is "
-        "mixed with one. Wrap its tokens in a TokenDataset or an ExampleDataset."
+        "search() reads the tokens of jaxloader's datasets, but this loader has a dataset of your own. Wrap its "
+        "tokens in a TokenDataset or an ExampleDataset."
     )
 
 
@@ -327,7 +327,7 @@ def _chunks(store: Store) -> list[tuple[int, int]]:
 
 
 def _window_scan(source: WindowSource) -> _Scan:
-    store, context_len, stride = source.store, source.cutting.context_len, source.cutting.stride
+    store, context_len, stride = source.store, source.spec.context_len, source.spec.stride
 
     def rows_at(offsets: np.ndarray) -> Iterator[tuple[np.ndarray, np.ndarray]]:
         offsets = offsets[offsets < store.length - 1]  # The last token is never an input.

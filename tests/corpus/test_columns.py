@@ -10,7 +10,7 @@ import pytest
 import jaxloader as jl
 from jaxloader.corpus.output import Chunk
 from jaxloader.corpus.writer import ShardWriter
-from jaxloader.storage.locating import locate
+from jaxloader.storage.discovery import locate
 
 BIG = 2**53 + 1
 
@@ -49,6 +49,24 @@ def test_a_corpus_can_be_derived_any_number_of_times(corpus, select):
         corpus = (corpus.select([1, 2, 0]) if select else corpus).with_columns(score=[number] * 3)
     columns = pickle.loads(pickle.dumps(corpus)).columns
     assert ("".join(columns["name"]), columns["score"][0]) == ("bca" if select else "abc", 1200)
+
+
+def test_a_token_dataset_that_is_remade_in_a_loop_frees_the_old_columns(corpus):
+    data = jl.TokenDataset(corpus.with_columns(name=["a", "b", "c"], score=np.zeros(3)), 2)
+    old = weakref.ref(data.tokens.columns["score"].base)
+    for number in range(1201):
+        data = jl.TokenDataset(data.tokens.with_columns(score=[number] * 3), 2)
+    assert old() is None
+    loader = pickle.loads(pickle.dumps(jl.DataLoader(data, 1, columns=["score"])))
+    assert loader.host_batch(0).columns["score"].tolist() == [[1200, 1200]]
+
+
+@pytest.mark.parametrize("values", [[BIG, 0.5], [0.5, BIG]])
+@pytest.mark.parametrize("out", [False, True])
+def test_keep_refuses_an_integer_that_a_float_would_round(tmp_path, values, out):
+    records = [{"text": "Hi", "value": value} for value in values]
+    with pytest.raises(jl.DataError, match=f"integer {BIG}"):
+        jl.tokenize(records, "bytes", tmp_path / "corpus" if out else None, keep=["value"])
 
 
 @pytest.mark.parametrize("big", [BIG, -BIG, np.int64(BIG), 2**63 - 1, 2**64 - 1])

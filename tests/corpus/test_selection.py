@@ -182,7 +182,7 @@ def test_a_column_with_masked_values_is_refused():
 def test_a_mask_of_integers_that_are_all_alike_is_told():
     data = jl.ExampleDataset([{"input_ids": [1, 2]}] * 3, 1)
     for value in (0, 1):
-        with pytest.warns(UserWarning, match="takes them as indices"):
+        with pytest.warns(UserWarning, match="treats them as indices"):
             data.select(np.full(3, value))
 
 

@@ -266,6 +266,12 @@ def test_memory_does_not_grow_with_the_corpus_or_the_steps(monkeypatch):
         ({"epochs": 1}, (["a", "b"], "bytes"), TypeError, "one text or one flat list"),
         ({"epochs": 1, "sampler": jl.random_indices}, ([1],), ValueError, "needs shuffle=True"),
         ({"epochs": 1, "sampler": lambda *_: [0]}, ([1],), ValueError, "sampler"),
+        (
+            {"data": jl.stream(lambda _: [1], lambda _: jl.TokenDataset(range(9), 4))},
+            ([1],),
+            ValueError,
+            "tokenize",
+        ),
         ({"epochs": 1, "data": [[1, 2]]}, ([1],), TypeError, "dataset of your own"),
     ],
 )

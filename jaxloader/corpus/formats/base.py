@@ -38,7 +38,7 @@ class Target(NamedTuple):
 
     location: Location
     overwrite: bool
-    check_room: Callable[[Sequence[Location]], None]
+    check_files: Callable[[Sequence[Location]], None]
     """Raises unless these files, the first of which holds the ids, may be written and can be read back."""
     tokens: int | None = None
     tokenizer: TokenizerInfo | None = None
@@ -48,7 +48,7 @@ class Target(NamedTuple):
         """Yields temporary files, which then become `location` and its side files with these names."""
         folder = require_file_name(self.location).parent
         files = [folder / name for name in (self.location.name, *side_names)]
-        self.check_room(files)
+        self.check_files(files)
         with contextlib.ExitStack() as stack:
             temporaries = [stack.enter_context(folder.temporary_file()) for _ in files]
             yield temporaries

@@ -55,9 +55,8 @@ def locate_all(
         raise TypeError(f"storage_options must be a dict, not {type(storage_options).__name__}.")
     paths, lookups = list(map(_path_or_url, given)), LookupCache({}, {})
     if any(map(is_url, paths)) or cache_dir is not None or cache_limit is not None:
-        from jaxloader.storage.remote.urls import (
-            UrlResolver,
-        )  # Local files need not pay for importing asyncio.
+        # This is imported late, so that programs with only local files do not import asyncio.
+        from jaxloader.storage.remote.urls import UrlResolver
 
         resolver = UrlResolver(storage_options or {}, cache_dir, cache_limit)
     return [

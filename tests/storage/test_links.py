@@ -52,6 +52,11 @@ def test_a_link_is_requested_once_until_it_expires(server, downloads, redirectin
     assert np.array_equal(rows(pickle.loads(pickle.dumps(corpus))), ROWS) and resolves(server) == 3
 
 
+def test_a_server_that_refuses_head_is_still_read(server):
+    server.faults = iter([405])
+    assert np.array_equal(rows(Remote(f"{server.url}/datasets/org/bucket/resolve/main", {}).open()), ROWS)
+
+
 def test_a_link_is_sent_as_it_was_given_and_without_the_users_token(server, downloads, redirecting):
     assert np.array_equal(rows(redirecting.open()), ROWS)
     assert set(downloads.requests) == {f"/bucket/a.bin?{downloads.signature}"}
@@ -95,7 +100,7 @@ def test_a_gated_repository_is_a_permission_error_at_once(server, site, hub, gat
     server.gated = gated
     with pytest.raises(PermissionError, match="gated, accept its terms"):
         hub.open()
-    assert resolves(server) <= 1
+    assert resolves(server) <= 2  # One HEAD and one GET.
     (site / "a.jsonl").write_text('{"text": "a"}\n')
     monkeypatch.setitem(fsspec.config.conf, "hf", hub.storage_options)
     with pytest.raises(PermissionError, match="gated"):

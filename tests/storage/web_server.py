@@ -112,10 +112,13 @@ class Handler(BaseHTTPRequestHandler):
         file = server.folder / unquote(name).lstrip("/")
         if server.downloads and "/resolve/" in parts.path and file.is_file():
             link = f"{server.downloads.url}/{name}?{server.downloads.signature}"
+            if "Range" in self.headers:  # The Hub then signs the link for that range alone.
+                link += f"&only={self.headers['Range']}"
             return self.answer(
                 302, b"Found", {"Location": link, "X-Linked-Etag": version_of(file.read_bytes())}
             )
-        if "link" in query and parts.query != server.signature:
+        bound = f"{server.signature}&only={self.headers.get('Range')}"
+        if "link" in query and parts.query not in (server.signature, bound):
             return self.answer(403, b"")
         if server.query not in (None, parts.query) or (fault == "no links" and "Signature" in parts.query):
             return self.answer(403, b"")

@@ -141,9 +141,10 @@ class HttpDriver(BaseHttpDriver):
 
     async def _resolve(self, address: Address, byte_range: dict[str, str]) -> Response:
         """Requests the file's own URL, follows any redirects, and remembers the last link."""
-        target = self._original(address)
+        target, is_direct = self._original(address), address in self._links
         for redirects in range(_MAX_REDIRECTS + 1):
-            reply = await self._send(target, byte_range, redirects=True)
+            reply = None if is_direct else await self._hub_redirect(target)
+            reply = reply or await self._send(target, byte_range, redirects=True)
             if reply.status not in _REDIRECTS:
                 response = _response(reply, target.version)
                 reusable = redirects and response.info.ranges and not response.info.page
@@ -154,15 +155,29 @@ class HttpDriver(BaseHttpDriver):
             target = target.redirected(reply.headers)
         raise RequestRejectedError(f"the server redirected more than {_MAX_REDIRECTS} times")
 
+    async def _hub_redirect(self, target: _Target) -> "aiohttp.ClientResponse | None":
+        """Asks a `/resolve/` URL of the Hub for its redirect with HEAD, as the Hub's own client does.
+
+        If that request had a `Range`, the link would be signed for that range only, and could not be reused.
+        """
+        if "/resolve/" in target.url.path:
+            with contextlib.suppress(PermissionError, RequestRejectedError):  # The server may refuse HEAD.
+                reply = await self._send(target, {}, redirects=True, method="HEAD")
+                if reply.status in _REDIRECTS:
+                    return reply
+                reply.release()
+        return None
+
     def _original(self, address: Address) -> _Target:
         return _Target(self.filesystem.encode_url(address.path), self._headers, self._options)
 
     async def _send(
-        self, target: _Target, byte_range: dict[str, str], redirects: bool = False
+        self, target: _Target, byte_range: dict[str, str], redirects: bool = False, method: str = "GET"
     ) -> "aiohttp.ClientResponse":
         return await send(
             await self.filesystem.set_session(),
             target.url,
+            method=method,
             also_accepted=_REDIRECTS if redirects else (),
             headers=target.headers | byte_range,
             allow_redirects=False,
@@ -199,16 +214,16 @@ async def send(
     session: Any,
     url: object,
     *,
+    method: str = "GET",
     also_accepted: tuple[int, ...] = (),
     throttles_with_503: bool = False,
     **options: Any,
 ) -> "aiohttp.ClientResponse":
-    """Sends a GET, and returns the reply with its body as it is stored. Raises unless the status is 200 or 206."""
-    if (
-        session.connector.limit == _AIOHTTP_DEFAULT_CONNECTIONS
-    ):  # fsspec makes the session, and takes no limit.
+    """Returns the reply to a request, with its body as it is stored. Raises unless the status is 200 or 206."""
+    # fsspec creates the session, and has no option for this limit.
+    if session.connector.limit == _AIOHTTP_DEFAULT_CONNECTIONS:
         session.connector._limit = max_connections()
-    reply = await session.get(url, **options | {"auto_decompress": False})
+    reply = await session.request(method, url, **options | {"auto_decompress": False})
     if reply.status in (200, 206) or reply.status in also_accepted:
         return reply
     async with reply:

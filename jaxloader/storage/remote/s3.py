@@ -72,9 +72,8 @@ class S3Driver(http.BaseHttpDriver):
             reply, details = response["ResponseMetadata"], response["Error"]
             if reply["HTTPStatusCode"] == 416:
                 raise RangeNotSatisfiableError from None
-            status = (
-                408 if details.get("Code") == "RequestTimeout" else reply["HTTPStatusCode"]
-            )  # S3 sends it as 400.
+            # S3 reports a timeout with the status 400.
+            status = 408 if details.get("Code") == "RequestTimeout" else reply["HTTPStatusCode"]
             detail = f"{details.get('Message')} ({details.get('Code')})"
             raise error_for_status(
                 status, detail, reply["HTTPHeaders"], throttles_with_503=details.get("Code") == "SlowDown"

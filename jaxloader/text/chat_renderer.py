@@ -15,6 +15,11 @@ from jaxloader.text.turns import Turn, TurnFinder
 
 PLAIN_ANSWER = {"role": "assistant", "content": "A"}
 SAMPLE_REASONING = "Reasoning of the sample."
+_SAMPLE_TOOL = {
+    "name": "f",
+    "description": "A tool.",
+    "parameters": {"type": "object", "properties": {"a": {"type": "string", "description": "A text."}}},
+}
 
 
 class Rendered(NamedTuple):
@@ -61,7 +66,8 @@ class AnswerKind(NamedTuple):
             result = {"role": "tool", "name": "f", "tool_call_id": CALL_ID, "content": "R"}
             answer["tool_calls"] = [call] * calls
             later = [result, PLAIN_ANSWER, *later] if self.followed_by else []
-        return Chat([question, answer, *later], None, 0, dict(variables or {}))
+        tools: list[object] | None = [_SAMPLE_TOOL] if self.has_calls else None
+        return Chat([question, answer, *later], tools, 0, dict(variables or {}))
 
 
 class _Prepared(NamedTuple):

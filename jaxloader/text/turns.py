@@ -83,6 +83,7 @@ class TurnFinder:
         opening, closing = ("|".join(re.escape(pair[k]) for pair in tags) or "(?!)" for k in (0, 1))
         self._empty_thought = re.compile(rf"\s*(?P<open>(?:{opening})\s*)?(?:{closing})(?P<space>\s*)")
         self._samples: dict[tuple[object, ...], _PromptSample] = {}
+        self._outlines: dict[tuple[str, ...], list[str]] = {}
 
         after_question, after_middle, after_last = _sample_gaps(template.render)
         endings = sorted(self._find_endings(after_question, after_middle, after_last), key=len, reverse=True)
@@ -97,10 +98,11 @@ class TurnFinder:
         """Finds the answers with these message numbers in `text`, which is the rendering of `messages`."""
         render = functools.partial(self._template.render, variables=variables)
         sample = self._prompt_sample(variables)
-        if (contents := _find_contents(render, messages, text, numbers)) is None:
+        if (contents := self._find_contents(messages, variables, text, numbers)) is None:
             return [self._find_turn(render, sample, messages, text, n) for n in numbers]
         turns = []
-        for n, (start, end) in zip(numbers, contents, strict=True):
+        for n in numbers:
+            start, end = contents[n]
             found = _start_as_in_sample(sample, text, start) if messages[n - 1]["role"] == "user" else None
             prompt_end, rest = found or self._find_start(render, sample, messages, text, n)
             end, end_tag = self._end_turn(text, end)
@@ -116,6 +118,27 @@ class TurnFinder:
         """Whether `text` is an opening and a closing thinking tag, with only white space around them."""
         match = self._empty_thought.fullmatch(text)
         return bool(match and match["open"])
+
+    def _find_contents(
+        self, messages: list[Message], variables: Variables, text: str, numbers: list[int]
+    ) -> dict[int, Range] | None:
+        """Finds the content of all the answers at once, if each is written as it is. This is the usual case.
+
+        Returns None for any other case, such as answers with reasoning or tool calls.
+        """
+        if not variables and all(len(m) == 2 and type(m.get("content")) is str for m in messages):
+            # Plain chats with the same roles nearly always have the same outline, which saves a rendering.
+            everyone = range(len(messages))
+            if (roles := tuple([message["role"] for message in messages])) not in self._outlines:
+                if len(self._outlines) >= _MAX_CACHED_SAMPLES:
+                    self._outlines.clear()
+                self._outlines[roles] = _outline(self._template.render, messages, everyone)
+            if contents := _match_outline(self._outlines[roles], messages, everyone, text):
+                return contents
+        if any("tool_calls" in messages[n] or any(map(messages[n].get, REASONING_FIELDS)) for n in numbers):
+            return None
+        render = functools.partial(self._template.render, variables=variables)
+        return _match_outline(_outline(render, messages, numbers), messages, numbers, text)
 
     # Where an answer starts.
 
@@ -296,30 +319,31 @@ class TurnFinder:
         return len(text) - len(tail) + end, end_tag
 
 
-def _find_contents(
-    render: _Render, messages: list[Message], text: str, numbers: list[int]
-) -> list[Range] | None:
-    """Finds the content of all the answers with one rendering, if each is written once, trimmed or not.
-
-    This is the usual case. Returns None for any other, such as answers with reasoning or tool calls.
-    """
+def _outline(render: _Render, messages: list[Message], numbers: Sequence[int]) -> list[str]:
+    """Returns the texts around the contents of these messages, or [] unless each is written once, in order."""
     probed = list(messages)
     for n in numbers:
-        if "tool_calls" in messages[n] or any(map(messages[n].get, REASONING_FIELDS)):
-            return None
         probed[n] = _with_text(messages[n], f"{PROBE}{n:07}")
     parts = _NUMBERED_PROBE.split(try_render(render, probed))
-    if list(map(int, parts[1::2])) != numbers or not text.startswith(parts[0]):
+    return parts[::2] if list(map(int, parts[1::2])) == list(numbers) else []
+
+
+def _match_outline(
+    outline: list[str], messages: list[Message], numbers: Sequence[int], text: str
+) -> dict[int, Range] | None:
+    """Returns where each content is, if `text` is the outline filled with those contents, trimmed or not."""
+    if not outline or not text.startswith(outline[0]):
         return None
-    ranges, at = [], len(parts[0])
-    for n, following in zip(numbers, parts[2::2], strict=True):
-        content = text_of(messages[n])
-        for written in (content, content.strip(), content.lstrip("\n"), content.lstrip(), content.rstrip()):
-            if text.startswith(written + following, at):
-                break
-        else:
-            return None
-        ranges.append((at, at + len(written)))
+    ranges, at = {}, len(outline[0])
+    for n, following in zip(numbers, outline[1:], strict=True):
+        written = content = text_of(messages[n])
+        if not text.startswith(content + following, at):
+            for written in (content.strip(), content.lstrip("\n"), content.lstrip(), content.rstrip()):
+                if text.startswith(written + following, at):
+                    break
+            else:
+                return None
+        ranges[n] = at, at + len(written)
         at += len(written) + len(following)
     return ranges if at == len(text) else None
 

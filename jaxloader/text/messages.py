@@ -221,7 +221,11 @@ def with_arguments(call: JsonObject, arguments: object) -> JsonObject:
 def _read_message(item: object, record: Record, name: str) -> Message:
     place = record.place
     if not isinstance(item, Mapping):
-        raise DataError(f"{place}: {name} must be an object with 'role' and 'content', not {describe(item)}.")
+        path = name.replace("[", ".").removesuffix("]")
+        advice = f" To read just this text, give its path, {path!r}, in fields=." * isinstance(item, str)
+        raise DataError(
+            f"{place}: {name} must be an object with 'role' and 'content', not {describe(item)}.{advice}"
+        )
     if any(is_messages(item.get(key)) and len(item[key]) for key in ("replies", "children")):
         raise DataError(f"{place}: {name} is {TREE}.")
     where = f"{place}, {name}"

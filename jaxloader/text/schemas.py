@@ -34,7 +34,7 @@ class Schema(NamedTuple):
 PASS_FIELDS = "Use fields= to say which field holds what, or remove this one"
 TREE = "a tree of replies. A record must be one conversation: save each path through the tree as a list of messages"
 SIDES = ("chosen", "rejected")
-ONE_SIDED = {f"{side}_{name}": name for side in SIDES for name in ("tools", "system")}
+ONE_SIDED = {f"{side}_{name}": name for side in SIDES for name in ("tools", "system", "prompt", "input")}
 """Keys that would replace a field for one side of a pair, with the name of that field."""
 REASONING_FIELDS = ("reasoning_content", "thinking", "reasoning")
 _REJECTIONS = ("rejected_response", "rejected_messages")
@@ -165,7 +165,7 @@ _LIKELY_WORDS = {
 }
 """Words that suggest that a key holds one of our names, the strongest first."""
 _METADATA_WORDS = frozenset(
-    """id ids idx index uid uuid hash number num count len length tokens type category source name
+    """id ids idx index uid uuid hash key no number num count len length tokens type category source name
     score scores rating model tools""".split()  # noqa: SIM905
 )
 """Words that show that a key, such as `question_id`, describes a text and does not hold it."""
@@ -204,7 +204,10 @@ def explain_missing(
                 if is_answer and "rejected" in guesses and key not in guesses.values():
                     guesses.setdefault("chosen", key)
         # A side that is a whole conversation contains the prompt, and `messages` can serve as the prompt.
-        holders = [*(guesses.get(side, "") for side in SIDES), *(k for k in chats if fold(k) == "messages")]
+        holders = [
+            *(guesses.get(side, "") for side in SIDES),
+            *(k for k in chats if fold(k) in INSTRUCTIONS.keys["messages"]),
+        ]
         if not missing.keys().isdisjoint(SIDES) and any(
             _roles(free.get(key))[:1] not in ([], ["assistant"]) for key in holders
         ):
@@ -243,7 +246,8 @@ def _fits(name: str, key: object, value: object) -> bool:
         return False
     words = re.findall("[A-Z]?[a-z]+|[A-Z]+", str(key).rpartition(".")[2])
     is_container = isinstance(value, list | Mapping) and not _roles(value)
-    return not is_container and _METADATA_WORDS.isdisjoint(map(fold, words))
+    is_misfit = is_container or (isinstance(value, int | float) and name != "response")
+    return not is_misfit and _METADATA_WORDS.isdisjoint(map(fold, words))
 
 
 def _with_paths(record: Raw) -> dict[str, object]:

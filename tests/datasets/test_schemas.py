@@ -1,6 +1,7 @@
 """Records in the shapes of well-known sets, and `fields=`. The texts are made up."""
 
 import json
+import re
 
 import pytest
 
@@ -191,5 +192,106 @@ def test_what_has_no_content_to_hash_refuses_a_cache(tmp_path):
         (jl.PromptDataset, points, {}),
         (jl.ChatDataset, BYTES, {"template": PLAIN_CHAT, "template_vars": {"f": len}}),
     ]:
-        with pytest.raises(ValueError, match=r"cache_dir cannot tell .* leave cache_dir out"):
+        with pytest.raises(
+            ValueError, match=r"cache_dir cannot tell .*(leave cache_dir out|do not pass cache_dir)"
+        ):
             kind([{"prompt": Q, "response": A}], tok, 99, cache_dir=tmp_path, **options)
+
+
+def follow(kind, record):
+    """Returns the dataset and warning that the `fields=` in an error gives."""
+    with pytest.raises(jl.DataError, match="the record has no") as caught:
+        kind([record], BYTES, 99, template=PLAIN_CHAT)
+    fields = json.loads(re.search(r"fields=(\{.*\})", str(caught.value))[1])
+    return told(kind, [record], BYTES, 99, template=PLAIN_CHAT, fields=fields)
+
+
+@pytest.mark.parametrize(
+    "record",
+    [
+        {"question_id": 81, "category": "writing", "turns": [Q, "And another."]},
+        {"questionId": "a1", "Question Type": "open", "question_text": Q},
+        {"question_no": "7", "question_rank": 1, "user_name": "x", "problem": Q},
+        {"query_id": "5", "data": json.dumps({"query": Q})},
+    ],
+)
+def test_the_suggested_prompt_is_never_an_id(record):
+    data, warning = follow(jl.PromptDataset, record)
+    assert BYTES.decode(data[0].inputs[data[0].mask]) == f"{ASKED}assistant: " and not warning
+
+
+@pytest.mark.parametrize(
+    "record",
+    [
+        {"chosen_messages": CHAT, "rejected_messages": WORSE},
+        {"messages": CHAT, "rejected_response": BAD},
+        {"messages": CHAT, "rejected_messages": WORSE},
+        {"query": Q, "response": A, "rejected_response": BAD},
+        {"conversations": SHARED[1:], "chosen_model": "x", "chosen_response": A, "rejected_response": BAD},
+        {"input": {"messages": CHAT[:1]}, "preferred_output": CHAT[1:], "non_preferred_output": WORSE[1:]},
+    ],
+)
+def test_the_suggested_fields_read_a_pair(record):
+    data, warning = follow(jl.PreferenceDataset, record)
+    assert list(map(text_of, data[0])) == [f"{ASKED}assistant: {answer}{END}" for answer in (A, BAD)]
+    assert [learned_texts(side, BYTES) for side in data[0]] == [[A + END], [BAD + END]] and not warning
+
+
+@pytest.mark.parametrize("key", ["rejected_tools", "chosen_system", "rejected_prompt"])
+def test_a_field_for_one_side_of_a_pair_is_told_unless_both_sides_have_it(key):
+    value = [{"name": "f"}] if "tools" in key else S
+    record = {"prompt": Q, "chosen": A, "rejected": BAD, key: value}
+    options = {"template": "{{ tools or '' }}" + PLAIN_CHAT}
+    assert f"the field {key!r} of 1 record" in told(jl.PreferenceDataset, [record], BYTES, 99, **options)[1]
+    shared = record | {key.partition("_")[2]: value}
+    assert not told(jl.PreferenceDataset, [shared], BYTES, 99, **options)[1]
+
+
+@pytest.mark.parametrize("form", [dict, json.dumps])
+@pytest.mark.parametrize("suffix", ["jsonl", "parquet"])
+def test_paths_lead_into_nested_values_in_any_file(form, suffix, tmp_path, needs):
+    record = {"turns": [Q, "Why?"], "reward_model": form({"ground_truth": A, "tries": [1, 2]})}
+    if suffix == "jsonl":
+        (tmp_path / "data.jsonl").write_text(json.dumps(record))
+    else:
+        table = needs("pyarrow").Table.from_pylist([record])
+        needs("pyarrow.parquet").write_table(table, tmp_path / "data.parquet")
+    fields, keep = (
+        {"prompt": "turns.0", "response": "reward_model.ground_truth"},
+        ["reward_model.tries.-1", "turns.1"],
+    )
+    data, warning = told(
+        jl.ChatDataset, tmp_path / f"data.{suffix}", BYTES, 99, template=PLAIN_CHAT, fields=fields, keep=keep
+    )
+    assert text_of(data[0]) == f"{ASKED}assistant: {A}{END}" and not warning
+    assert [data.columns[name].tolist() for name in keep] == [[2], ["Why?"]]
+
+
+def test_a_key_that_holds_a_dot_wins_over_a_path():
+    record = {"a": {"b": BAD, "c.d": 1}, "a.b": Q}
+    data = jl.PromptDataset([record], BYTES, 99, fields={"prompt": "a.b"}, keep=["a.b", "a.c.d"])
+    assert BYTES.decode(data[0].inputs[data[0].mask]) == jl.alpaca_format(Q)
+    assert (data.columns["a.b"].tolist(), data.columns["a.c.d"].tolist()) == ([Q], [1])
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"fields": {"prompt": "turns.2"}}, "no field 'turns.2'"),
+        ({"fields": {"prompt": "turns"}}, "give its path, 'turns.0', in fields="),
+        ({"fields": {"prompt": "turns.0"}, "keep": ["meta.none"]}, "no value for 'meta.none'"),
+        ({"fields": {"prompt": "turns.0"}, "keep": ["meta"]}, "as in keep=['meta.answer']"),
+    ],
+)
+def test_a_wrong_path_is_named(options, message):
+    with pytest.raises(jl.DataError, match=f"record 0: .*{re.escape(message)}"):
+        jl.PromptDataset([{"turns": [Q], "meta": {"answer": A}}], BYTES, 99, template=PLAIN_CHAT, **options)
+
+
+def test_tools_that_are_nested_beside_the_prompt_are_not_lost_in_silence():
+    record = {"input": {"messages": CHAT, "tools": [{"name": "f"}]}}
+    options = {"template": "{{ tools }}" + PLAIN_CHAT, "fields": {"messages": "input.messages"}}
+    assert "add 'tools': 'input.tools' to fields=" in told(jl.ChatDataset, [record], BYTES, 99, **options)[1]
+    options["fields"]["tools"] = "input.tools"
+    data, warning = told(jl.ChatDataset, [record], BYTES, 99, **options)
+    assert text_of(data[0]).startswith("[{'name': 'f'}]") and not warning

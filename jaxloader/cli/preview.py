@@ -1,8 +1,8 @@
 """Show records as the model will see them, with the learned tokens marked.
 
-The kind of record (instruction, chat, preference pair or token ids) is found from the first one.
+The first record decides whether the file holds instructions, chats, preference pairs or token ids.
 Instructions go through a chat template if --template names one; "default" is the tokenizer's own.
-The whole file is read, so that a bad record is named and the figures cover them all.
+The whole file is read, so any bad record is reported and the summary covers all records.
 
 examples:
   jaxloader preview instructions.json --tokenizer openai-community/gpt2
@@ -34,6 +34,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--fields", type=options.json_object, metavar="JSON", help="the file's names for ours, as in fields=")
     add("--template", metavar="NAME", help="short, stanford, default, chatml, Jinja text, or a file of it")
     add("--template-vars", type=options.json_object, metavar="JSON", help="variables for a chat template")
+    add("--learn", choices=("all", "last", "each"), help="which answers of a chat to learn (default: all)")
     add(
         "--on-overflow", choices=("truncate", "drop", "error"), default="truncate", help="(default: truncate)"
     )
@@ -45,25 +46,25 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> str:
-    # These bring JAX, which the other commands must not wait for.
+    # These import JAX, which the other commands must not wait for.
     from jaxloader.datasets.base import source_of
-    from jaxloader.datasets.building import Peeked
-    from jaxloader.datasets.kinds import kind_of
+    from jaxloader.datasets.building import RecordReader
+    from jaxloader.datasets.finetuning import kind_of
     from jaxloader.datasets.rows import widen
     from jaxloader.display import Shown, decoded_rows
 
     integer("--rows", args.rows, 1)
     integer("--start", args.start)
-    records = Peeked(args.file)
+    records = RecordReader(args.file)
     if args.limit is not None:
         records.located = itertools.islice(records.located, integer("--limit", args.limit, 1))
     if records.first is None:
-        raise DataError(f"{args.file} holds no records")
+        raise DataError(f"{args.file} holds no records.")
     tokenizer = jl.load_tokenizer(args.tokenizer, eos=args.eos)
     data = _dataset(records, kind_of(records.first, args.fields), tokenizer, args)
     data = jl.pack(data) if args.pack else data
     if args.start >= max(1, len(data)):
-        raise ValueError(f"--start must be below the number of rows, {len(data):,}, not {args.start:,}")
+        raise ValueError(f"--start must be below the number of rows, {len(data):,}, not {args.start:,}.")
     indices = np.arange(args.start, min(args.start + args.rows, len(data)))
     names = [f"row {i} ({printable(_origins(source_of(data).spans(i)))})" for i in indices]
     rows = decoded_rows(widen(source_of(data).rows(indices)), tokenizer, names)
@@ -85,18 +86,20 @@ def _dataset(records: object, kind: str, tokenizer: "jl.Tokenizer", args: argpar
     if template and template not in names and "{" not in template:
         if not Path(template).is_file():
             choices = ", ".join(dict.fromkeys(names))
-            raise ValueError(f"--template must be {choices}, Jinja text or a file, not {template!r}")
+            raise ValueError(f"--template must be {choices}, Jinja text or a file, not {template!r}.")
         template = Path(template)
     common = {"context_len": args.context_len, "on_overflow": args.on_overflow, "fields": args.fields}
     chat = {"template": template, "template_vars": args.template_vars}
+    if kind == "chats" or (kind == "instructions" and template and template not in TEMPLATES):
+        return jl.ChatDataset(records, tokenizer, **common, **chat, learn=args.learn or "all")
+    if args.learn is not None:
+        raise ValueError(f"--learn is for chats, and {args.file} holds {kind}.")
     if kind == "pairs":
         return jl.PreferenceDataset(records, tokenizer, **common, **chat)
-    if kind == "chats" or (kind == "instructions" and template and template not in TEMPLATES):
-        return jl.ChatDataset(records, tokenizer, **common, **chat)
     if args.template_vars is not None:
-        raise ValueError(f"--template-vars is for chats, and {args.file} holds none")
+        raise ValueError(f"--template-vars is for chats, and {args.file} holds none.")
     if kind == "ids":
         if template:
-            raise ValueError(f"--template is for text, and {args.file} holds token ids")
+            raise ValueError(f"--template is for text, and {args.file} holds token ids.")
         return jl.ExampleDataset(records, **common)
     return jl.AlpacaDataset(records, tokenizer, **common, template=template or "short")

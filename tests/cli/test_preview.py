@@ -79,3 +79,11 @@ def test_bad_data_exits_with_1_and_bad_usage_with_2(preview):
 def test_overflow_is_a_warning_on_stderr(preview):
     status, _, err = preview([ALPACA], "--context-len", "8")
     assert status == 0 and "1 truncated" in err
+
+
+def test_learn_chooses_the_answers_of_a_chat(preview):
+    chat = {"messages": [user("Ask"), assistant("Yes"), user("Again"), assistant("No")]}
+    status, out, _ = preview([chat], "--template", PLAIN_CHAT, "--learn", "each")
+    assert status == 0 and (out.count("⟦Yes"), out.count("⟦No"), out.count("Ask")) == (1, 1, 2)
+    status, _, err = preview([ALPACA], "--learn", "each")
+    assert status != 0 and "--learn is for chats" in err

@@ -1,7 +1,8 @@
-"""Masks on the real chat templates that trl ships."""
+"""Prompts, masks and stop ids on the real chat templates that trl ships."""
 
 import datetime
 import functools
+import itertools
 import json
 import re
 import types
@@ -15,7 +16,7 @@ import jaxloader as jl
 from tests.text_helpers import assistant, learned_texts, plain_encoder, system, told, trl_templates, user
 from tests.tokenizer_specs import as_object, gpt2_like
 
-pytestmark = pytest.mark.filterwarnings("ignore:The chat template")
+pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 QUICK = ("qwen3", "llama3_1", "gptoss")
 DAY = datetime.datetime(2024, 7, 26)
 
@@ -48,13 +49,26 @@ CLOSINGS = {
     "smollm": "<|im_end|>",
     "smolvlm": "<end_of_utterance>",
 }
+# What a model writes between its generation prompt and the text of a plain answer.
+OPENINGS = {
+    "gptoss": "<|channel|>final<|message|>",
+    "inkling": "<|content_text|>",
+    "muse": " to=user<|message|>",
+}
+EMPTY_THOUGHT = r"\s*(<think>|<\|channel>thought)?\s*(</think>|<channel\|>)\s*"
+TOOL = {
+    "name": "tool1",
+    "description": "PURPOSE",
+    "parameters": {"type": "object", "properties": {"q": {"type": "string", "description": "A query."}}},
+}
 NEEDS_PARTS = ("idefics", "llava_next", "smolvlm")
 # The second answer is also in the first question, and the first is also a role's name.
 CHAT = [user("say lazy dog"), assistant("assistant"), user("once more"), assistant("lazy dog")]
 
 
-def call(name, argument):
-    return {"type": "function", "id": "abcdefghi", "function": {"name": name, "arguments": {"q": argument}}}
+def call(name, argument, as_text=False):
+    arguments = json.dumps({"q": argument}) if as_text else {"q": argument}
+    return {"type": "function", "id": "abcdefghi", "function": {"name": name, "arguments": arguments}}
 
 
 @functools.cache
@@ -127,17 +141,30 @@ def fitted(name, messages):
     return messages
 
 
-def reference(name, messages, tools=None):
-    """The ids of the chat, or None if the template refuses it."""
+def rendering(name, messages, tools=None, **variables):
+    """The text of the chat, or None if the template refuses it."""
     try:
-        return encoder()(compiled(name).render(messages=fitted(name, messages), tools=tools))
+        return compiled(name).render(messages=fitted(name, messages), tools=tools, **variables)
     except (jinja2.TemplateError, TypeError, AttributeError):
         return None
 
 
-def dataset(name, records, context_len=4096):
-    options = {"template": trl_templates()[name], "template_vars": {"bos_token": "<B>"}}
-    return jl.ChatDataset(records, tokenizer(), context_len, **options)
+def reference(name, messages, tools=None):
+    return (text := rendering(name, messages, tools)) and encoder()(text)
+
+
+def dataset(name, records, context_len=4096, kind=jl.ChatDataset, variables=(), **options):
+    options |= {"template": trl_templates()[name], "template_vars": {"bos_token": "<B>", **dict(variables)}}
+    return kind(records, tokenizer(), context_len, **options)
+
+
+def with_brackets(row, length):
+    """The text of a row's first `length` ids, with the learned parts in brackets."""
+    ids, learned = (array[:length].tolist() for array in row.unshifted())
+    runs = itertools.groupby(zip(ids, learned, strict=True), lambda pair: pair[1])
+    return "".join(
+        ("⟦{}⟧" if on else "{}").format(tokenizer().decode([i for i, _ in run])) for on, run in runs
+    )
 
 
 def whole_text(row):
@@ -169,10 +196,10 @@ def reasoning_chat(inline):
     ]
 
 
-def calling_chat(content):
+def calling_chat(content, as_text=False):
     def exchange(n):
         result = {"role": "tool", "name": f"tool{n}", "tool_call_id": "abcdefghi", "content": f"RESULT{n}"}
-        return [assistant(content, tool_calls=[call(f"tool{n}", f"ARGUMENT{n}")]), result]
+        return [assistant(content, tool_calls=[call(f"tool{n}", f"ARGUMENT{n}", as_text)]), result]
 
     return [
         user("QUESTION1"),
@@ -184,27 +211,112 @@ def calling_chat(content):
     ]
 
 
+def thinking_settings(name):
+    """Thinking unset, on and off. A template that never reads the variable has only the first."""
+    if "enable_thinking" not in trl_templates()[name]:
+        return [{}]
+    return [{}, {"enable_thinking": True}, {"enable_thinking": False}]
+
+
+@functools.cache
+def records_for(name):
+    """Plain chats, reasoning, and tool calls with their results, as far as the template takes them."""
+    plain = [user("QUESTION1"), assistant("ANSWER1"), user("QUESTION2"), assistant("ANSWER2")]
+    records = [{"messages": chat} for chat in (plain, reasoning_chat(False), reasoning_chat(True))]
+    as_text = rendering(name, calling_chat("")) is None
+    agent = [
+        m | {"reasoning_content": f"THOUGHT{n}"} if m["role"] == "assistant" else m
+        for n, m in enumerate(calling_chat("", as_text))
+    ]
+    records.append({"messages": calling_chat("REMARK", as_text)})
+    records.append({"messages": agent, "tools": [{"type": "function", "function": TOOL}]})
+    return [record for record in records if rendering(name, **record) is not None]
+
+
+def turns_of(records):
+    """Each record up to each of its answers."""
+    return [
+        record | {"messages": record["messages"][: n + 1]}
+        for record in records
+        for n, message in enumerate(record["messages"])
+        if message["role"] == "assistant"
+    ]
+
+
+def generation_prompt(name, turn, variables):
+    return rendering(name, turn["messages"][:-1], turn.get("tools"), add_generation_prompt=True, **variables)
+
+
 def test_exactly_the_answers_and_their_closing_tokens_are_learned(name):
     data, learned, _ = build(name, CHAT)
     # A later release of trl may ship a family that is not listed, and then only the closing is unknown.
     closing = next((value for key, value in CLOSINGS.items() if re.match(key, name)), None)
     closings = closing if isinstance(closing, tuple) else (closing, closing)
+    opening = next((value for key, value in OPENINGS.items() if name.startswith(key)), "")
     assert len(learned) == 2
     for text, answer, end in zip(learned, ("assistant", "lazy dog"), closings, strict=True):
         ending = r"\S*" if end is None else re.escape(end)
-        assert re.fullmatch(rf" ?{answer}\s?{ending}", text)
+        assert re.fullmatch(rf"{re.escape(opening)}\s?{answer}\s?{ending}", text)
         if end and len(ids := encoder()(re.split("(?<=>)(?=<)", end)[-1])) == 1:
-            assert ids[0] in data.stop_ids
+            assert (ids[0] in data.stop_ids) == (name[:6] != "gptoss" or end != "<|end|>")
 
 
-def test_the_prompt_is_the_start_of_the_training_row(name):
-    data, _, _ = build(name, CHAT)
-    row = data[0]
-    prompt = data.prompt({"messages": CHAT})
-    assert prompt == row.inputs[: len(prompt)].tolist()
-    assert row.labels[len(prompt) - 2] == -100
-    assert tokenizer().decode(row.labels[len(prompt) - 1 :][:2]).strip().startswith("l")
-    assert data.prompt({"messages": CHAT[:-1]}) == prompt
+def test_a_prompt_is_the_generation_prompt_whatever_the_answer(name):
+    turns = turns_of(records_for(name))
+    for variables in thinking_settings(name):
+        data = dataset(name, turns, kind=jl.PromptDataset, variables=variables)
+        for turn, row in zip(turns, data, strict=True):
+            expected = generation_prompt(name, turn, variables)
+            if expected == rendering(name, turn["messages"][:-1], turn.get("tools"), **variables):
+                expected = None  # Templates without a generation prompt have a test of their own.
+            if expected:
+                assert row.inputs[row.mask].tolist() in (
+                    encoder()(expected),
+                    encoder()(expected.removesuffix(" ")),
+                )
+        assert data.prompt(turn | {"messages": turn["messages"][:-1]}) == row.inputs[row.mask].tolist()
+
+
+def test_an_answer_is_learned_from_the_end_of_the_generation_prompt(name):
+    records = records_for(name)
+    for variables in thinking_settings(name):
+        for record, row in zip(records, dataset(name, records, variables=variables), strict=True):
+            ids = encoder()(text := rendering(name, **record, **variables))
+            assert row.inputs[: len(ids) - 1].tolist() == ids[:-1]
+            shown = with_brackets(row, len(ids))
+            learned = "".join(re.findall("(?s)⟦(.*?)⟧", shown))
+            assert not re.search("QUESTION|RESULT|PURPOSE", learned)
+            own = r"ANSWER\d|THOUGHT\d|ARGUMENT\d|REMARK"
+            assert re.findall(own, learned) == re.findall(own, text)
+            for turn in turns_of([record]):
+                word, prompt = turn["messages"][-2]["content"], generation_prompt(name, turn, variables)
+                if not prompt or word not in prompt or word not in text:
+                    continue
+                asked, masked = prompt.partition(word)[2], shown.partition(word)[2].partition("⟦")[0]
+                if text.partition(word)[2].startswith(asked):
+                    assert re.fullmatch(
+                        f"{re.escape(asked.removesuffix(' '))} ?({EMPTY_THOUGHT})?", masked
+                    ) or (prompt == rendering(name, turn["messages"][:-1], turn.get("tools"), **variables))
+                elif word.startswith("QUESTION") and masked.startswith(asked[:3]):
+                    assert asked.startswith(re.sub(f"{EMPTY_THOUGHT}$", "", masked).rstrip())
+
+
+def test_each_answer_follows_its_own_generation_prompt(name):
+    records = records_for(name)
+    turns = turns_of(records)
+    for variables in thinking_settings(name)[:2]:
+        data = dataset(name, records, variables=variables, learn="each")
+        for turn, row, length in zip(turns, data, data.lengths, strict=True):
+            before, answer = re.fullmatch("(?s)(.*?)⟦(.*)⟧", with_brackets(row, length + 1)).groups()
+            prompt, text = generation_prompt(name, turn, variables), rendering(name, **turn, **variables)
+            if prompt != rendering(name, turn["messages"][:-1], turn.get("tools"), **variables):
+                # White space at the prompt's end may share a token with the answer.
+                assert (before + answer).startswith(prompt)
+                assert re.fullmatch(rf"\s*({EMPTY_THOUGHT})?", before.removeprefix(prompt.rstrip()))
+            words = re.findall(r"[A-Z]{5,}\d", str(turn["messages"][-1]))
+            assert set(re.findall(r"[A-Z]{5,}\d", answer)) == {word for word in words if word in text}
+            end = tokenizer().decode(last := row.labels[length - 1 :][:1])
+            assert last[0] in data.stop_ids or len(end) == 1, answer  # Or the end tag is no token here.
 
 
 def test_typed_special_tokens_stay_text(name):
@@ -219,67 +331,42 @@ def test_typed_special_tokens_stay_text(name):
     assert learned.strip() == clean.strip().replace("az", typed)
 
 
-@pytest.mark.parametrize("inline", [False, True])
-def test_reasoning_is_learned_wherever_the_template_keeps_it(name, inline):
-    data, learned, text = build(name, chat := reasoning_chat(inline))
-    assert len(learned) == 2
-    for n, part in enumerate(learned, 1):
-        assert f"ANSWER{n}" in part and "QUESTION" not in part
-        assert (f"THOUGHT{n}" in part) == (f"THOUGHT{n}" in text)
-    prompt = data.prompt({"messages": chat})
-    assert prompt == data[0].inputs[: len(prompt)].tolist()
-    assert "QUESTION2" in tokenizer().decode(prompt) and "THOUGHT2" not in tokenizer().decode(prompt)
-
-
-@pytest.mark.parametrize("content", ["", "REMARK"])
-def test_tool_calls_are_learned_and_their_results_are_not(name, content):
-    if reference(name, chat := calling_chat(content)) is None:
-        # The template knows no tools, or wants their arguments as JSON text.
-        try:
-            row = dataset(name, [chat])[0]
-        except jl.DataError as error:
-            assert "record 0: the chat template raised" in str(error)
-            return
-        parts, text = learned_texts(row, tokenizer()), tokenizer().decode(row.inputs)
-    else:
-        _, parts, text = build(name, chat)
-    learned = "".join(parts)
-    assert not re.search("QUESTION|RESULT", learned)
-    for word in ("ARGUMENT1", "ARGUMENT2", "ARGUMENT3", "ANSWER1", "REMARK"):
-        assert learned.count(word) == text.count(word)
-    if name.endswith("_training") and "ARGUMENT1" in text:
-        for n in (1, 2, 3):
-            ours = next(part for part in parts if f"ARGUMENT{n}" in part)
-            assert re.search(rf"(?s)tool{n}.*ARGUMENT{n}.*[>\]]$", ours)
-
-
 @pytest.mark.slow
 def test_the_reference_is_what_transformers_gives_and_marks(name, needs, monkeypatch):
     theirs = transformers_tokenizer(needs("transformers"))
     monkeypatch.setattr(
         "transformers.utils.chat_template_utils.datetime", types.SimpleNamespace(now=lambda: DAY)
     )
+    for variables in thinking_settings(name):
+        options = {"chat_template": trl_templates()[name], "tokenize": False, **variables}
+        for turn in turns_of(records_for(name)):
+            if prompt := generation_prompt(name, turn, variables):
+                asked = fitted(name, turn["messages"][:-1])
+                tools = turn.get("tools")
+                assert prompt == theirs.apply_chat_template(
+                    asked, tools, add_generation_prompt=True, **options
+                )
+        for record in records_for(name):
+            text = theirs.apply_chat_template(
+                fitted(name, record["messages"]), record.get("tools"), **options
+            )
+            assert text == rendering(name, **record, **variables)
     calling = [calling_chat(""), calling_chat("REMARK")]
-    for chat in [CHAT, reasoning_chat(False), reasoning_chat(True), *calling]:
+    for chat in [CHAT, *calling[: 2 * name.endswith("_training")]]:
         if (ids := reference(name, chat)) is None:
             continue
         marks = chat in calling and name.endswith("_training") and "ARGUMENT1" in tokenizer().decode(ids)
         options = {"chat_template": trl_templates()[name], "return_assistant_tokens_mask": marks}
         expected = theirs.apply_chat_template(fitted(name, chat), return_dict=True, **options)
         assert expected["input_ids"] == ids
-        if marks:  # These mark their turns, some with the header too, and GLM's without the closer.
+        if marks:  # These mark their turns, though some differ on the header or on the next role's token.
             marked = tokenizer().decode(np.compress(expected["assistant_masks"], ids))
             for part in build(name, chat)[1]:
-                assert re.sub(r"<\|(user|observation)\|>$", "", part) in marked
+                assert re.sub(r"^<\|turn>model\n|<\|(user|observation)\|>$", "", part) in marked
 
 
 def test_every_form_of_tools_and_calls_is_written_whole_and_once(name):
-    properties = {"q": {"type": "string", "description": "A query."}}
-    tool = {
-        "name": "tool1",
-        "description": "PURPOSE",
-        "parameters": {"type": "object", "properties": properties},
-    }
+    tool = TOOL
     wrapped, usual = {"type": "function", "function": tool}, call("tool1", "ARGUMENT")
     as_text = {**usual, "function": {"name": "tool1", "arguments": '{"q": "ARGUMENT"}'}}
     forms = [(wrapped, usual), (tool, as_text), (json.dumps(tool), {"id": usual["id"], **usual["function"]})]

@@ -7,7 +7,9 @@ standard library and of loky share one pipe, and hang if a worker is killed whil
 
 import collections
 import contextlib
+import functools
 import io
+import math
 import os
 import pickle
 import queue
@@ -22,6 +24,7 @@ import warnings
 import weakref
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future
+from pathlib import Path
 from typing import Any, Self, TypeVar
 
 import cloudpickle
@@ -35,6 +38,9 @@ THREADS_VARIABLE = "RAYON_NUM_THREADS"
 _JAX_OPTIONS = ("jax_enable_x64", "jax_default_prng_impl", "jax_threefry_partitionable")
 _HEADER_BYTES = 8
 _PARENT_CHECK_SECONDS = 0.2
+# Without this flag, writing to a dead worker would kill a program that has restored the default for SIGPIPE.
+_SEND_FLAGS = getattr(socket, "MSG_NOSIGNAL", 0)
+_CGROUP = Path("/sys/fs/cgroup")
 
 
 class WorkerDied(ChildProcessError):
@@ -43,7 +49,18 @@ class WorkerDied(ChildProcessError):
 
 def cores() -> int:
     """Returns how many CPU cores this process may use."""
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    count = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    return min(count, _cpu_quota(_CGROUP) or count)
+
+
+@functools.cache
+def _cpu_quota(cgroup: Path) -> int | None:
+    """Returns a container's limit in cores, if it has one. A container sees all the cores of its host."""
+    for names in (["cpu.max"], ["cpu/cpu.cfs_quota_us", "cpu/cpu.cfs_period_us"]):  # Versions 2 and 1.
+        with contextlib.suppress(OSError, ValueError):
+            quota, period = map(int, " ".join((cgroup / name).read_text() for name in names).split())
+            return math.ceil(quota / period) if quota > 0 else None
+    return None
 
 
 def ahead(items: Iterable[Result], count: int) -> Iterator[Result]:
@@ -73,8 +90,12 @@ class ProcessPool:
         pickled_state, environment = _dumps(state), _worker_environment()
         self._workers = workers = _Workers()
         self._finalizer = weakref.finalize(self, workers.close)
-        for _ in range(size):
-            workers.start(pickled_state, environment)
+        try:
+            for _ in range(size):
+                workers.start(pickled_state, environment)
+        except BaseException:
+            self.close()
+            raise
 
     @property
     def pids(self) -> list[int]:
@@ -86,6 +107,11 @@ class ProcessPool:
 
         If any worker has died, the future raises `WorkerDied`.
         """
+        if os.getpid() != self._workers.owner:  # A fork has none of the threads that feed the workers.
+            raise RuntimeError(
+                "Worker processes cannot be used from a fork of the process that started them. Make the loader's "
+                "iterator after forking."
+            )
         future: Future[Result] = Future()
         with self._workers.lock:
             if self._workers.closed:
@@ -114,15 +140,16 @@ class _Workers:
         self.processes: list[subprocess.Popen] = []
         self.tasks: queue.SimpleQueue[tuple[Future, Callable, tuple] | None] = queue.SimpleQueue()
         self.lock, self.closed = threading.Lock(), False
-        self._owner = os.getpid()
+        self.owner = os.getpid()
         self._failure: str | None = None
         self._shown_warnings: dict = {}
 
     def start(self, pickled_state: bytes, environment: dict[str, str]) -> None:
         ours, theirs = socket.socketpair()
-        ours.settimeout(None)  # The user may have set a default timeout.
+        for end in (ours, theirs):
+            end.settimeout(None)  # The user may have set a default timeout.
         with theirs:
-            program = f"import {__name__} as module; module.serve({theirs.fileno()}, {self._owner})"
+            program = f"import {__name__} as module; module.serve({theirs.fileno()}, {self.owner})"
             process = subprocess.Popen(
                 [sys.executable, "-P", "-u", "-c", program],
                 env=environment,
@@ -135,7 +162,7 @@ class _Workers:
         threading.Thread(target=self._feed, args=arguments, name="jaxloader-worker", daemon=True).start()
 
     def close(self) -> None:
-        if os.getpid() != self._owner:  # A fork of the owner is exiting.
+        if os.getpid() != self.owner:  # A fork of the owner is exiting.
             return
         with self.lock:
             self.closed = True
@@ -185,6 +212,8 @@ class _Workers:
                 return _receive(connection)
             except (EOFError, OSError):
                 self._failure = "The process pool was closed." if self.closed else _describe_exit(process)
+            except MemoryError:  # The rest of this message would be taken for the next one.
+                self._failure = "There was not enough memory to receive a worker process's result."
         raise WorkerDied(self._failure)
 
 
@@ -262,8 +291,8 @@ def _exit_with(parent: int) -> None:
 
 
 def _send(connection: socket.socket, message: bytes) -> None:
-    connection.sendall(len(message).to_bytes(_HEADER_BYTES, "little"))
-    connection.sendall(message)
+    connection.sendall(len(message).to_bytes(_HEADER_BYTES, "little"), _SEND_FLAGS)
+    connection.sendall(message, _SEND_FLAGS)
 
 
 def _receive(connection: socket.socket) -> bytearray:

@@ -9,8 +9,9 @@ import time
 
 import pytest
 
+from jaxloader import processes
 from jaxloader.processes import ProcessPool, WorkerDied
-from tests.prepare.support import python, wait_for
+from tests.prepare.support import python, wait_for, write
 
 
 def is_running(pid):
@@ -85,7 +86,7 @@ def test_a_state_that_cannot_be_loaded_gives_its_error():
 
 def test_a_worker_that_is_killed_halfway_through_a_result_gives_an_error():
     def die_while_sending(_):
-        def sendall(connection, data):
+        def sendall(connection, data, flags):
             connection.send(data[: max(8, len(data) // 2)])
             if len(data) > 8:
                 os.kill(os.getpid(), signal.SIGKILL)
@@ -97,6 +98,76 @@ def test_a_worker_that_is_killed_halfway_through_a_result_gives_an_error():
         for future in (pool.submit(die_while_sending), pool.submit(id)):
             with pytest.raises(WorkerDied, match="out of memory"):
                 future.result(60)
+
+
+def test_a_default_timeout_for_sockets_does_not_reach_the_workers():
+    socket.setdefaulttimeout(0.001)
+    try:
+        pool = ProcessPool(1, "state")
+    finally:
+        socket.setdefaulttimeout(None)
+    with pool:
+        for _ in range(2):
+            assert pool.submit(lambda state: time.sleep(0.02) or state).result(60) == "state"
+            time.sleep(0.02)
+
+
+def test_a_result_that_does_not_fit_in_memory_is_not_taken_for_the_next_one(monkeypatch):
+    def scarce(size):
+        if size > 10_000:
+            raise MemoryError
+        return bytearray(size)
+
+    monkeypatch.setattr(processes, "bytearray", scarce, raising=False)
+    with ProcessPool(1) as pool:
+        for future in (pool.submit(lambda _: bytes(20_000)), pool.submit(id)):
+            with pytest.raises(WorkerDied, match="not enough memory"):
+                future.result(60)
+
+
+@pytest.mark.parametrize(
+    ("files", "expected"),
+    [
+        ({}, 64),
+        ({"cpu.max": "max 100000"}, 64),
+        ({"cpu.max": "250000 100000"}, 3),
+        ({"cpu.max": "9000000 100000"}, 64),
+        ({"cpu/cpu.cfs_quota_us": "-1", "cpu/cpu.cfs_period_us": "100000"}, 64),
+        ({"cpu/cpu.cfs_quota_us": "50000", "cpu/cpu.cfs_period_us": "100000"}, 1),
+    ],
+)
+def test_a_containers_limit_bounds_the_number_of_cores(tmp_path, monkeypatch, files, expected):
+    for name, text in files.items():
+        write(tmp_path / name, text + "\n")
+    monkeypatch.setattr(processes, "_CGROUP", tmp_path)
+    monkeypatch.setattr(os, "sched_getaffinity", lambda pid: set(range(64)), raising=False)
+    assert processes.cores() == expected
+
+
+@pytest.mark.slow
+def test_a_fork_and_a_default_sigpipe_give_errors_and_classes_of_the_main_program_come_back():
+    program = """
+import dataclasses, os, signal
+from jaxloader.processes import ProcessPool, WorkerDied
+signal.signal(signal.SIGPIPE, signal.SIG_DFL)
+@dataclasses.dataclass
+class Point:
+    x: int
+pool = ProcessPool(1, Point(1))
+print(pool.submit(lambda point: Point(point.x + 1)).result() == Point(2), flush=True)
+if not (child := os.fork()):
+    try:
+        pool.submit(id)
+    except RuntimeError as error:
+        print("fork" in str(error), flush=True)
+    os._exit(0)
+os.waitpid(child, 0)
+os.kill(pool.pids[0], signal.SIGKILL)
+os.waitid(os.P_PID, pool.pids[0], os.WEXITED | os.WNOWAIT)
+print(type(pool.submit(id).exception()) is WorkerDied)
+"""
+    with python(program) as process:
+        assert process.communicate(timeout=60)[0] == "True\n" * 3
 
 
 def test_workers_end_with_a_pool_that_is_dropped_and_leave_no_future_waiting():

@@ -11,7 +11,7 @@ import hashlib
 import itertools
 import math
 from collections.abc import Callable, Generator, Iterable, Iterator
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -33,6 +33,9 @@ NAMED_BAD_RECORDS = 5
 """How many of the skipped records are named in the warning."""
 READER_THREAD_FROM = 9
 """With this many tasks in flight, one thread cannot both read and write fast enough."""
+PUBLISH_THREADS = 4
+"""Publishing a small shard is mostly waiting for the disk or the bucket, so several are published at once."""
+_PUBLISH_BYTES = 1 << 26  # The most text whose shards are published at once, unless one shard has more.
 
 
 class Workers(NamedTuple):
@@ -104,9 +107,8 @@ def _run_tasks(
     pipeline: Pipeline, part: Part, encode_from: int | None
 ) -> Generator[tuple[TaskResult, int], None, None]:
     workers, tasks = pipeline.workers, read_tasks(part, pipeline.settings)
-    if (
-        workers.in_flight >= READER_THREAD_FROM and part.files
-    ):  # A user's iterable stays on the user's thread.
+    # A user's iterable stays on the user's thread.
+    if workers.in_flight >= READER_THREAD_FROM and part.files:
         tasks = _read_in_background(tasks)
     pending: collections.deque[tuple[Callable[[], TaskResult], int]] = collections.deque()
     error = None
@@ -233,40 +235,62 @@ def write_part(lock: Lock, pipeline: Pipeline, part: Part, max_tokens: int | Non
             max_tokens - checkpoint.tokens, after_documents=sum(shard.documents for shard in finished)
         )
 
-    def publish(writer: ShardWriter, index: int, text_sha256: str) -> None:
-        checkpoint.shards.append(shard := writer.publish(part.number, index, text_sha256))
-        if (
-            resumable and checkpoint.tokens < budget
-        ):  # A shard that the limit has cut short is of no use later.
+    def on_published(index: int, shard: ShardEntry) -> None:
+        checkpoint.shards.append(shard)
+        # A shard that the limit has cut short is of no use to a later run.
+        if resumable and checkpoint.tokens < budget:
             checkpoints.save(folder, Checkpoint(checkpoints.shard_key(settings), [shard]), part.number, index)
 
-    assert settings.shard_size is not None
-    slices = slice_into_shards(
-        part_results(pipeline, part, checkpoint, first_task, limit), settings.shard_size
-    )
-    # One shard is published to the disk or the bucket while the next one is filled.
-    with contextlib.ExitStack() as stack, ThreadPoolExecutor(1, "jaxloader-publish") as background:
-        index, writer, publishing = 0, None, None
-        for chunk, text_sha256, _ in slices:
-            if index >= len(finished):
-                writer = writer or stack.enter_context(ShardWriter(folder, settings.dtype))
-                if chunk:
-                    # The columns get their types only now, so that values in the next shard have no effect on them.
-                    writer.add(with_typed_columns(chunk))
-                if text_sha256:
-                    if publishing:
-                        publishing.result()
-                    lock.check()
-                    stack.pop_all()  # Publishing closes the writer.
-                    publishing, writer = background.submit(publish, writer, index, text_sha256), None
-            index += bool(text_sha256)
-        if publishing:
-            publishing.result()
+    results = part_results(pipeline, part, checkpoint, first_task, limit)
+    _write_shards(lock, settings, part, results, len(finished), on_published)
     if resumable and checkpoint.shards and checkpoint.tokens < budget:
         checkpoints.save(folder, checkpoint, part.number)
     if max_tokens is None:
         pipeline.on_progress(part.number, part.size)
     return PartResult(checkpoint, len(finished), stale)
+
+
+def _write_shards(
+    lock: Lock,
+    settings: Settings,
+    part: Part,
+    results: Iterable[TaskResult],
+    first_index: int,
+    on_published: Callable[[int, ShardEntry], None],
+) -> None:
+    """Writes the shards from `first_index` on. Full shards are published in the background, while the next is filled.
+
+    `on_published` is called for each shard in order, with its index.
+    """
+
+    def publish(writer: ShardWriter, index: int, text_sha256: str, previous: Future | None) -> None:
+        shard = writer.publish(part.number, index, text_sha256)
+        if previous:
+            previous.result()
+        on_published(index, shard)
+
+    assert settings.shard_size is not None
+    threads = max(1, min(PUBLISH_THREADS, _PUBLISH_BYTES // settings.shard_size))
+    publishing: collections.deque[Future] = collections.deque()
+    with contextlib.ExitStack() as stack, ThreadPoolExecutor(threads, "jaxloader-publish") as background:
+        index, writer = 0, None
+        for chunk, text_sha256, _ in slice_into_shards(results, settings.shard_size):
+            if index >= first_index:
+                writer = writer or stack.enter_context(ShardWriter(lock.folder, settings.dtype))
+                if chunk:
+                    # The columns get their types only now, so that values in the next shard have no effect on them.
+                    writer.add(with_typed_columns(chunk))
+                if text_sha256:
+                    if len(publishing) == threads:
+                        publishing.popleft().result()
+                    lock.check()
+                    stack.pop_all()  # Publishing closes the writer.
+                    previous = publishing[-1] if publishing else None
+                    publishing.append(background.submit(publish, writer, index, text_sha256, previous))
+                    writer = None
+            index += bool(text_sha256)
+        for future in publishing:
+            future.result()
 
 
 def shard_hashes(

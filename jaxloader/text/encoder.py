@@ -192,7 +192,8 @@ def check_text(text: object, where: str) -> None:
 
 def _batches(texts: Sequence[str]) -> Iterable[slice]:
     start = size = 0
-    for number, length in enumerate(map(str.__len__, texts)):
+    lengths = list(map(str.__len__, texts))
+    for number, length in enumerate(lengths if sum(lengths) > BATCH_CHARACTERS else ()):
         if size >= BATCH_CHARACTERS:
             yield slice(start, number)
             start, size = number, 0

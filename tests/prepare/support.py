@@ -107,7 +107,9 @@ import itertools, pathlib, sys, time
 from jaxloader.storage.locks import Lock
 count, check = itertools.count(1), Lock.check
 def stalling(lock):
-    if sys._getframe(1).f_code.co_name == "write_part" and next(count) == {number}:
+    if (caller := sys._getframe(1)).f_code.co_name == "_write_shards" and next(count) == {number}:
+        for earlier in caller.f_locals["publishing"]:
+            earlier.result()
         pathlib.Path({str(signal_file)!r}).touch()
         time.sleep(600)
     check(lock)

@@ -3,10 +3,13 @@
 import errno
 import os
 import signal
+import threading
 
 import pytest
 
 import jaxloader as jl
+from jaxloader.corpus.writer import ShardWriter
+from jaxloader.prepare import pipeline
 from jaxloader.storage import atomic_write, locks
 from jaxloader.storage.discovery import locate
 from tests.prepare.support import (
@@ -132,10 +135,14 @@ def test_after_a_full_disk_the_same_command_goes_on(source, out):
     assert contents(out) == fresh(source)
 
 
-def test_a_disk_that_fills_at_any_write_loses_nothing(tmp_path, monkeypatch):
+@pytest.mark.parametrize("threads", [1, 4])
+def test_a_disk_that_fills_at_any_write_loses_nothing(tmp_path, monkeypatch, threads):
+    monkeypatch.setattr(pipeline, "PUBLISH_THREADS", threads)
     source = write(tmp_path / "a.jsonl", as_jsonl(["one", "two"]))
     expected, publish = fresh(source, shard_size=1), atomic_write.publish
-    for room in range(10):  # Three files and a receipt for each shard, the part's receipt, the manifest.
+    for room in range(
+        10
+    ):  # Three files and a checkpoint for each shard, the part's checkpoint, the manifest.
         left = iter(range(room))
 
         def filling(*args, left=left, **settings):
@@ -147,8 +154,25 @@ def test_a_disk_that_fills_at_any_write_loses_nothing(tmp_path, monkeypatch):
             patch.setattr(atomic_write, "publish", filling)
             run(source, tmp_path / str(room), shard_size=1)
         assert not (tmp_path / f"{room}/manifest.json").exists()
-        assert run(source, tmp_path / str(room), shard_size=1).reused == min(2, room // 4)
+        reused = run(source, tmp_path / str(room), shard_size=1).reused
+        # With several threads, the second shard's files may have taken the room that the first one needed.
+        assert reused == min(2, room // 4) or (threads > 1 and room < 7 and reused == 0)
         assert contents(tmp_path / str(room)) == expected
+
+
+def test_shards_keep_their_order_when_a_later_one_is_published_first(tmp_path, monkeypatch):
+    source = write(tmp_path / "a.jsonl", as_jsonl(["one", "two", "three"]))
+    expected, publish, last_is_done = fresh(source, shard_size=1), ShardWriter.publish, threading.Event()
+
+    def last_first(writer, part, index, text_sha256):
+        assert index == 2 or last_is_done.wait(60)
+        shard = publish(writer, part, index, text_sha256)
+        last_is_done.set()
+        return shard
+
+    monkeypatch.setattr(ShardWriter, "publish", last_first)
+    run(source, tmp_path / "out", shard_size=1)
+    assert contents(tmp_path / "out") == expected
 
 
 def test_convert_does_not_discard_an_unfinished_run_unasked(source, out, texts):
@@ -296,7 +320,7 @@ def test_an_overwrite_that_fails_leaves_the_old_corpus_whole(source, out, texts)
 
 def test_a_folder_that_is_not_ours_is_written_to_only_when_asked(source, out):
     write(out / "thesis.tex", "mine")
-    with pytest.raises(FileExistsError, match=r"is no corpus of ours: it holds thesis\.tex"):
+    with pytest.raises(FileExistsError, match=r"is not a jaxloader corpus: it holds thesis\.tex"):
         run(source, out)
     assert os.listdir(out) == ["thesis.tex"]
     run(source, out, overwrite=True)

@@ -6,6 +6,7 @@ It measures the installed `tokenizers`, with more text for 1.0 than for 0.2x. Ev
 - bare: the library's batch call on texts that are already in memory, 1,000 a call. It reads and writes
   nothing, and does not take the ids out of the library.
 - jaxloader: `tokenize`, from a file to a finished corpus folder.
+- in memory: `tokenize`, from a list of records to a corpus in memory, as a stream's `build` calls it.
 - decoding: just the decompression of the zstd file, or the reading of the Parquet file into Python's strings.
 - nanoGPT's way: `datasets` reads the JSON Lines file, `map` encodes a record at a time in a process for each
   core, and the ids are copied into a memmap. It uses the same tokenizer; nanoGPT itself uses tiktoken.
@@ -47,7 +48,7 @@ _MODELS = {"GPT-2": "openai-community/gpt2", "SmolLM2": "HuggingFaceTB/SmolLM2-1
 
 
 def _texts(characters: int) -> list[str]:
-    """No record comes twice, since the library remembers the words that it has seen."""
+    """Returns distinct texts. Repeats would be too easy, since the library caches the words that it has seen."""
     folders = dict.fromkeys(Path(sysconfig.get_paths()[name]) for name in ("stdlib", "purelib"))
     sources = (
         file.read_text(errors="replace") for folder in folders for file in sorted(folder.rglob("*.py"))
@@ -86,13 +87,19 @@ def _speed(report: Report, name: str, source: Path, texts: list[str], file: Path
                 texts[at : at + 1000], add_special_tokens=False
             )
 
-    ours = _timer(source, jl.load_tokenizer(file, eos=_END))
-    times = medians({"bare": lambda: seconds(encode_bare), "jaxloader": ours}, rounds=5 if is_fast() else 3)
+    tokenizer, records = jl.load_tokenizer(file, eos=_END), [{"text": text} for text in texts]
+    timers = {
+        "bare": lambda: seconds(encode_bare),
+        "jaxloader": _timer(source, tokenizer),
+        "in memory": lambda: seconds(lambda: jl.tokenize(records, tokenizer)),
+    }
+    times = medians(timers, rounds=5 if is_fast() else 3)
     tokens = len(jl.load_tokens(source.with_name("corpus")))
     for contender, taken in times.items():
         report.figure(f"{name}, {contender}", tokens / taken / 1e6, "M tok/s")
-    ratio = times["bare"] / times["jaxloader"]
-    report.figure(f"{name}, jaxloader / bare", ratio, "x", at_least=0.5 if is_fast() else 0.9)
+    for contender in ("jaxloader", "in memory"):
+        ratio = times["bare"] / times[contender]
+        report.figure(f"{name}, {contender} / bare", ratio, "x", at_least=0.65 if is_fast() else 0.9)
 
 
 def _other_formats(report: Report, source: Path, texts: list[str], tokenizer: jl.Tokenizer) -> None:
@@ -130,29 +137,25 @@ def _other_formats(report: Report, source: Path, texts: list[str], tokenizer: jl
 
 def _cores(report: Report, source: Path, tokenizer: jl.Tokenizer) -> None:
     def cpu_seconds(path: Path) -> np.ndarray:
-        """Of all processes, of the thread that reads, and of the one that writes."""
-        own, parcels, write_part = {}, pipeline.parcels, workers.write_part
+        """Returns the CPU time of all processes, of the thread that reads, and of the one that writes."""
+        reader_time, read_tasks = [], pipeline.read_tasks
 
         def reading(*args: Any) -> Iterator[Any]:
-            yield from parcels(*args)
-            own["reader"] = time.thread_time()
-
-        def writing(*args: Any) -> Any:
-            outcome, own["writer"] = write_part(*args), time.thread_time()
-            return outcome
+            yield from read_tasks(*args)
+            reader_time.append(time.thread_time())
 
         def used() -> float:
             return sum(resource.getrusage(resource.RUSAGE_CHILDREN)[:2]) + time.process_time()
 
-        before = used()
+        before, writer_before = used(), time.thread_time()
         with (
-            mock.patch.multiple(workers, MOST_THREADS=1, WORTH_PROCESSES=0, write_part=writing),
-            mock.patch.multiple(pipeline, BUSY=0, parcels=reading),
+            mock.patch.multiple(workers, MOST_THREADS=1, LARGE_INPUT=0),
+            mock.patch.multiple(pipeline, READER_THREAD_FROM=0, read_tasks=reading),
         ):
             _timer(path, tokenizer, workers=2, shard_size=1 << 25)()
-        return np.array([used() - before, own["reader"], own["writer"]])
+        return np.array([used() - before, *reader_time, time.thread_time() - writer_before])
 
-    # A short run takes out the time in which the workers start.
+    # Subtracting a short run removes the time that the workers take to start.
     short = source.with_name("short.jsonl")
     short.write_bytes(source.read_bytes()[: 1 << 22].rpartition(b"\n")[0])
     total, *threads = cpu_seconds(source) - cpu_seconds(short)
@@ -160,7 +163,7 @@ def _cores(report: Report, source: Path, tokenizer: jl.Tokenizer) -> None:
 
 
 def _nanogpt(source: Path, file: Path, out: Path) -> float:
-    """Seconds, without imports. It forks, so it has a process in which no tokenizer has started threads."""
+    """Returns the seconds taken, without imports. It forks, so it needs a process with no tokenizer threads."""
     import datasets
 
     datasets.disable_progress_bars()

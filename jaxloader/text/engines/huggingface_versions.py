@@ -9,7 +9,7 @@ from types import ModuleType
 import numpy as np
 
 from jaxloader.extras import require
-from jaxloader.text.engines.base import Encoded, flatten, thread_limit
+from jaxloader.text.engines.base import Encoded, thread_limit
 
 _JOINER = "\x01\x1fend\x02"
 _SHORT_TEXT = 1000  # In characters.
@@ -59,7 +59,8 @@ class _Version1:
         self.with_added_ids = self.native.encode("a").ids
 
     def encode(self, texts: list[str], end_id: int | None = None) -> Encoded:
-        if self._joiner_id is not None and any(_JOINER in text for text in texts):
+        # Searching for one character is much faster than searching for several.
+        if self._joiner_id is not None and any(_JOINER in text for text in texts if "\x01" in text):
             return self._without_joiner().encode(texts, end_id)
         if (
             self._joiner_id is None
@@ -83,7 +84,17 @@ class _Version1:
 
     def _encode(self, texts: list[str], end_id: int | None) -> Encoded:
         encoded = self.native.encode_batch(texts, add_special_tokens=False, encode_special_tokens=True)
-        return flatten([np.from_dlpack(part.ids_dlpack) for part in encoded], end_id)
+        lengths = np.fromiter(map(len, encoded), np.int64, len(encoded)) + (end_id is not None)
+        ids, filled = np.empty(lengths.sum(), np.int32), 0
+        end = b"" if end_id is None else np.int64(end_id).tobytes()
+        # NumPy would give up the GIL for each text that it concatenates, and then have to wait for it. A group's
+        # int64 ids are few enough to stay in the CPU's cache.
+        for start in range(0, len(encoded), _TEXTS_PER_GROUP):
+            arrays = (np.from_dlpack(part.ids_dlpack) for part in encoded[start : start + _TEXTS_PER_GROUP])
+            group = np.frombuffer(end.join([*arrays, b""]), np.int64)  # type: ignore[list-item]
+            ids[filled : filled + len(group)] = group
+            filled += len(group)
+        return Encoded(ids, lengths)
 
 
 NativeTokenizer = _Version0 | _Version1

@@ -257,6 +257,53 @@ def test_a_model_beside_another_tokenizers_config_warns_and_keeps_its_own_end(tm
         assert jl.load_tokenizer(tmp_path / "m.model").eos_id == 2
 
 
+ADDED_TOKENS = {
+    "added_tokens": {"<tool>": 300, "</s>": 2},
+    "tokenizer_config": {"added_tokens_decoder": {"2": {"content": "</s>"}, "300": {"content": "<tool>"}}},
+}
+
+
+@pytest.mark.parametrize("config", ADDED_TOKENS)
+@pytest.mark.parametrize("kind", ["SentencePiece", "tokenizer.json"])
+def test_added_tokens_that_the_file_lacks_are_named(tmp_path, config, kind):
+    if kind == "SentencePiece":
+        (tmp_path / "tokenizer.model").write_bytes(pieces_model())
+    else:
+        saved(DESIGNS["llama 2"], tmp_path)
+    (tmp_path / f"{config}.json").write_text(json.dumps(ADDED_TOKENS[config]))
+    with pytest.warns(UserWarning, match=r"adds 1 token that tokenizer\.\w+ lacks \('<tool>'\)"):
+        assert len(jl.load_tokenizer(tmp_path).encode("<tool>")) > 1
+
+
+@pytest.mark.slow
+@pytest.mark.filterwarnings("error:.*added_tokens.json:UserWarning")
+def test_the_advice_for_added_tokens_gives_their_ids(tmp_path, needs):
+    (tmp_path / "tokenizer.model").write_bytes(pieces_model())
+    (tmp_path / "added_tokens.json").write_text('{"<tool>": 300}')
+    (tmp_path / "tokenizer_config.json").write_text('{"tokenizer_class": "LlamaTokenizer"}')
+    source = needs("transformers").AutoTokenizer.from_pretrained(tmp_path)
+    source.save_pretrained(tmp_path / "saved")
+    for spec in (source, tmp_path / "saved"):
+        assert jl.load_tokenizer(spec).encode("<tool>") == [300]
+
+
+@pytest.mark.parametrize(
+    "kind", ["folder", "file", "SentencePiece", pytest.param("transformers", marks=pytest.mark.slow)]
+)
+def test_the_end_ids_of_the_generation_config_stop_generation(tmp_path, needs, kind):
+    if kind == "SentencePiece":
+        (tmp_path / "tokenizer.model").write_bytes(pieces_model())
+    else:
+        saved(DESIGNS["llama 2"], tmp_path, tokenizer_config={"eos_token": "</s>"})
+    (tmp_path / "generation_config.json").write_text(json.dumps({"eos_token_id": [1, 2, 2**40]}))
+    spec = tmp_path / "tokenizer.json" if kind == "file" else tmp_path
+    if kind == "transformers":
+        spec = needs("transformers").PreTrainedTokenizerFast.from_pretrained(tmp_path)
+    tok = pickle.loads(pickle.dumps(jl.load_tokenizer(spec)))
+    data = jl.AlpacaDataset([{"instruction": "the fox", "output": "a dog"}], tok, 256)
+    assert (tok.eos_id, data.stop_ids) == (2, (2, 1))
+
+
 def test_a_user_defined_end_piece_stays_text(tmp_path):
     path = tmp_path / "m.model"
     path.write_bytes(pieces_model(bos_id=-1, eos_id=-1, user_defined_symbols=["<|endoftext|>", "<think>"]))

@@ -123,12 +123,12 @@ def zigzag(batch: Batch, n: int) -> Batch:
     def reorder(array: Array, original: Array = None) -> Array:
         return sharded_like(_zigzag(array, n), array if original is None else original)
 
-    ones, places = (reorder(array, batch.inputs) for array in _ones_and_places(batch.inputs))
+    ones, places = _ones_and_places(batch.inputs)
     result = _map_arrays(batch, reorder, lambda column: column)
     return result.replace(
-        segment_ids=ones if result.segment_ids is None else result.segment_ids,
-        positions=places if result.positions is None else result.positions,
-        columns={**(result.columns or {}), "place": places},
+        segment_ids=reorder(ones, batch.inputs) if batch.segment_ids is None else result.segment_ids,
+        positions=reorder(places, batch.inputs) if batch.positions is None else result.positions,
+        columns={**(result.columns or {}), "place": reorder(places, batch.inputs)},
     )
 
 

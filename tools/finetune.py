@@ -1,4 +1,4 @@
-"""Fine-tunes the demo's transformer on packed instructions or chats, and ends with its answers to held-out ones."""
+"""Fine-tunes a small transformer on packed instructions or chats, and prints its answers to held-out questions."""
 
 import argparse
 import contextlib
@@ -24,7 +24,7 @@ PLAIN_TEMPLATE = "{% for m in messages %}{{ m.role }}:\n{{ m.content }}{{ eos_to
 
 
 def make_records() -> list[jl.Alpaca]:
-    """Questions about short scenes. No two are alike, so a held-out answer must be read from its input."""
+    """Generates questions about short scenes. No two are alike, so the model cannot memorize a held-out answer."""
     records = []
     for colour, (animal, sound), place in itertools.product(COLOURS, ANIMALS.items(), PLACES):
         scene = f"A {colour} {animal} is in the {place}."
@@ -37,7 +37,7 @@ def make_records() -> list[jl.Alpaca]:
 
 
 def texts_in(value: Any) -> Iterator[str]:
-    """All the text in some records."""
+    """Yields all the text in some records."""
     if isinstance(value, jl.Alpaca):
         yield from (jl.alpaca_format(value.instruction, value.input), value.response)
     elif isinstance(value, dict | list):
@@ -48,7 +48,7 @@ def texts_in(value: Any) -> Iterator[str]:
 
 
 def make_tokenizer(texts: list[str]) -> jl.Tokenizer:
-    """A vocabulary of up to 1,024 tokens, or as many as the text can fill."""
+    """Trains a tokenizer of 1,024 tokens, or of fewer if there is too little text for that many."""
     with tempfile.TemporaryDirectory() as folder:
         for vocab_size in (1024, 640, 448, 320):
             with contextlib.suppress(jl.DataError):
@@ -56,8 +56,8 @@ def make_tokenizer(texts: list[str]) -> jl.Tokenizer:
     return jl.load_tokenizer("bytes")
 
 
-def read(args: argparse.Namespace) -> tuple[list[Any], bool]:
-    """The records, and whether they go through a chat template."""
+def read_records(args: argparse.Namespace) -> tuple[list[Any], bool]:
+    """Returns the records, and whether they need a chat template."""
     chats = args.template is not None
     if not args.data:
         return make_records(), chats
@@ -77,7 +77,9 @@ def train(model: Transformer, loader: jl.DataLoader, validation: jl.DataLoader, 
     print(f"\nHeld-out loss: {before:.3f} before, {evaluate(model, validation):.3f} after")
 
 
-def ask(model: Transformer, tokenizer: jl.Tokenizer, loader: jl.DataLoader, truths: list[list[int]]) -> None:
+def print_answers(
+    model: Transformer, tokenizer: jl.Tokenizer, loader: jl.DataLoader, truths: list[list[int]]
+) -> None:
     """Prints the model's answer to each prompt of `loader`, and how many are right."""
     stop_ids, right = loader.data.stop_ids, 0
     for prompts in loader:
@@ -93,7 +95,7 @@ def ask(model: Transformer, tokenizer: jl.Tokenizer, loader: jl.DataLoader, trut
 
 
 def finetune(args: argparse.Namespace) -> None:
-    records, chats = read(args)
+    records, chats = read_records(args)
     fraction = min(0.95, 1 - 1 / max(2, len(records)))  # At least one record is held out.
     train_records, held_out = jl.split(records, fraction, seed=0)
     if args.tokenizer:
@@ -104,13 +106,15 @@ def finetune(args: argparse.Namespace) -> None:
     template = chat_template if chats else "short"
     context_len = args.context_len or (128 if args.data else 80)
 
-    def examples(records: list[Any], length: int, learn: str = "all") -> jl.ChatDataset | jl.AlpacaDataset:
+    def make_dataset(
+        records: list[Any], length: int, learn: str = "all"
+    ) -> jl.ChatDataset | jl.AlpacaDataset:
         if chats:
             return jl.ChatDataset(records, tokenizer, length, template=template, learn=learn)
         return jl.AlpacaDataset(records, tokenizer, length, template=template)
 
-    unpacked = examples(train_records, context_len)
-    packed, validation = jl.pack(unpacked), jl.pack(examples(held_out, context_len))
+    unpacked = make_dataset(train_records, context_len)
+    packed, validation = jl.pack(unpacked), jl.pack(make_dataset(held_out, context_len))
     print(unpacked, packed, sep="\n")
     jl.show(packed[0], tokenizer)
 
@@ -123,14 +127,14 @@ def finetune(args: argparse.Namespace) -> None:
     asked = [record for record in held_out if len(packed.prompt(record)) <= context_len][: args.answers]
     if not asked:
         raise ValueError(f"No held-out prompt fits in {context_len} tokens. Pass a larger --context-len.")
-    answered = examples(asked, validation.stats.longest, learn="last")
+    answered = make_dataset(asked, validation.stats.longest, learn="last")
     truths = [answered[i].labels[answered[i].loss_mask].tolist() for i in range(len(answered))]
     questions = jl.PromptDataset(asked, tokenizer, context_len, template=template or "default")
     loader = jl.DataLoader(questions, batch_size, epochs=1, sharding=mesh, columns=["index"])
-    ask(model, tokenizer, loader, truths)
+    print_answers(model, tokenizer, loader, truths)
 
 
-def positive(text: str) -> int:
+def positive_int(text: str) -> int:
     if int(text) < 1:
         raise argparse.ArgumentTypeError(f"must be at least 1, not {text}")
     return int(text)
@@ -142,10 +146,10 @@ def main() -> None:
     add("--data", type=Path, metavar="FILE", help="instructions or chats (default: generated questions)")
     add("--tokenizer", metavar="SPEC", help="a file, folder or hub name (default: one trained on the data)")
     add("--template", metavar="TEXT", help="a chat template: chatml or Jinja (default: the tokenizer's)")
-    add("--context-len", type=positive, metavar="N", help="default: 128 with --data, else 80")
-    add("--batch-size", type=positive, metavar="N", help="default: 16, rounded up to suit the devices")
-    add("--steps", type=positive, default=200, metavar="N", help="default: 200")
-    add("--answers", type=positive, default=6, metavar="N", help="how many to show (default: 6)")
+    add("--context-len", type=positive_int, metavar="N", help="default: 128 with --data, else 80")
+    add("--batch-size", type=positive_int, metavar="N", help="default: 16, rounded up to suit the devices")
+    add("--steps", type=positive_int, default=200, metavar="N", help="default: 200")
+    add("--answers", type=positive_int, default=6, metavar="N", help="how many to show (default: 6)")
     try:
         finetune(parser.parse_args())
     except (ValueError, OSError) as error:

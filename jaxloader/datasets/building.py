@@ -139,7 +139,8 @@ def _encoded_chunks(
         return
     count = workers or min(thread_limit() or cores(), _MAX_DEFAULT_WORKERS)
     with contextlib.ExitStack() as stack:
-        pool, ready = None, None
+        pool: ProcessPool | None = None
+        ready: Future | None = None
 
         def read_until_workers_are_ready() -> Iterator[Chunk]:
             nonlocal pool, ready

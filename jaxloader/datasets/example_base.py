@@ -223,7 +223,7 @@ def _holds_arrays(values: Any) -> bool:
         return True
     if isinstance(values, str | bytes | Mapping) or not isinstance(values, Sized):
         return False
-    first = next(iter(values), None) if getattr(values, "ndim", 1) else None  # type: ignore[call-overload]
+    first: Any = next(iter(values), None) if getattr(values, "ndim", 1) else None  # type: ignore[call-overload]
     return is_array(first.as_py() if hasattr(first, "as_py") else first)
 
 

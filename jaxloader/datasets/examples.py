@@ -212,7 +212,7 @@ class Examples:
     @cached_property
     def lengths(self) -> np.ndarray:
         """How many inputs of each example are not padding, on both sides together."""
-        lengths = np.sum([input_counts(np.diff(side.bounds)) for side in self.sides], axis=0, dtype=np.int32)
+        lengths = np.array(sum(input_counts(np.diff(side.bounds)) for side in self.sides), np.int32)
         lengths.flags.writeable = False
         return lengths
 

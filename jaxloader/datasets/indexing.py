@@ -101,7 +101,9 @@ def _token_column(
 def _record_span(files: Sequence[str], places: Mapping[str, StoredArray], example: int) -> Span:
     stored = {field: int(array.read(example, example + 1)[0]) for field, array in places.items()}
     fields: dict[str, Any] = {field: value - 1 if value else None for field, value in stored.items()}
-    place = RecordLocation(**fields | {"file": None if fields["file"] is None else files[fields["file"]]})
+    if fields["file"] is not None:
+        fields["file"] = files[fields["file"]]
+    place = RecordLocation(**fields)
     return Span(file=place.file, record=place.number, origin=place.origin)
 
 

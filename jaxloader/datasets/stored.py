@@ -27,13 +27,16 @@ class Checksums:
     def __init__(self, path: str, file: File, size: int, expected: np.ndarray) -> None:
         self.path, self.file, self._size, self._expected = path, file, size, expected
         self._verified = np.zeros(len(expected), bool)
+        self._damage: str | None = None
 
     def verify(self, extent: Extent, starts: np.ndarray, lengths: np.ndarray) -> None:
         """Raises `DataError` if any of these runs of numbers in `extent` is damaged."""
         begins = extent.offset + starts * extent.dtype.itemsize
         firsts, lasts = begins // BLOCK_BYTES, (begins + lengths * extent.dtype.itemsize - 1) // BLOCK_BYTES
-        blocks = ranges(firsts, lasts - firsts + 1)
-        blocks = np.unique(blocks[~self._verified[blocks]]).tolist()
+        touched = ranges(firsts, lasts - firsts + 1)
+        blocks = sorted(set(touched[~self._verified[touched]].tolist()))
+        if blocks and self._damage:
+            raise DataError(self._damage)
         for at in range(0, len(blocks), _BLOCKS_PER_READ):
             self._verify_blocks(blocks[at : at + _BLOCKS_PER_READ])
 
@@ -54,9 +57,8 @@ class Checksums:
         with contextlib.suppress(OSError):
             os.unlink(self.path)
             advice = "It has been deleted. Create the dataset again to rebuild it."
-        return DataError(
-            f"The cache entry {self.path} is damaged: the block at byte {offset:,} has a wrong checksum. {advice}"
-        )
+        self._damage = f"The cache entry {self.path} is damaged: the block at byte {offset:,} has a wrong checksum. {advice}"
+        return DataError(self._damage)
 
 
 class StoredArray(NamedTuple):

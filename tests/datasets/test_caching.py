@@ -3,12 +3,15 @@ import json
 import os
 import pickle
 import resource
+import shutil
 import signal
 import subprocess
 import sys
+import tempfile
 import tracemalloc
 import warnings
 from concurrent.futures import ThreadPoolExecutor, wait
+from pathlib import Path
 
 import jax
 import numpy as np
@@ -16,10 +19,11 @@ import pytest
 from tqdm import tqdm
 
 import jaxloader as jl
-from jaxloader.datasets import building, caching
+from jaxloader.datasets import building, caching, stored
+from tests.forked import output_of
 from tests.pages import ROOT
 from tests.storage.web_server import serving
-from tests.text_helpers import PLAIN_CHAT, assistant, small_bpe, user
+from tests.text_helpers import PLAIN_CHAT, assistant, small_bpe, text_of, user
 
 pytestmark = pytest.mark.filterwarnings("ignore:Of ")
 RECORDS = [
@@ -188,6 +192,167 @@ def test_an_entry_that_was_cut_short_is_built_again(path, cache, size):
     assert rows(alpaca(path, cache)) == expected
 
 
+def flip_bit(data, at):
+    data[at] ^= 1 << at % 8
+
+
+def zero_bytes(data, at):
+    data[at : at + 400] = bytes(len(data[at : at + 400]))
+
+
+def ids_and_columns(data):
+    loaders = [jl.DataLoader(form, len(form), columns=["score", "w"]) for form in (data, jl.pack(data))]
+    batches = [[leaf.tolist() for leaf in jax.tree.leaves(loader.host_batch(0))] for loader in loaders]
+    return batches, data.stats, data.columns["id"].tolist(), loaders[0].explain(0)
+
+
+@pytest.mark.parametrize("damage", [flip_bit, zero_bytes])
+@pytest.mark.parametrize("size", ["small", "large"])
+def test_a_damaged_entry_is_built_again_or_named_and_never_gives_other_rows(cache, monkeypatch, damage, size):
+    if size == "large":  # Such an entry is checked only as it is read.
+        monkeypatch.setattr(caching, "_SMALL_ENTRY_BYTES", 0)
+        monkeypatch.setattr(caching, "BLOCK_BYTES", 64)
+        monkeypatch.setattr(stored, "BLOCK_BYTES", 64)
+    records = [
+        {"input_ids": range(n, 3 * n), "w": [n / 2] * 2 * n, "score": n, "id": f"№{n}"} for n in range(1, 13)
+    ]
+
+    def make():
+        return jl.ExampleDataset(records, 24, keep=["w", "score", "id"], cache_dir=cache)
+
+    expected, named = ids_and_columns(make()), 0
+    [entry] = (cache / name for name in entries(cache))
+    intact = entry.read_bytes()
+    for at in [*range(0, len(intact), len(intact) // 19), len(intact) - 9, len(intact) - 1]:
+        damage(damaged := bytearray(intact), at)
+        entry.unlink()
+        entry.write_bytes(damaged)
+        try:
+            found = ids_and_columns(make())
+        except jl.DataError as error:
+            assert f"{entry} is damaged" in str(error) and "Create the dataset again" in str(error)
+            found, named = ids_and_columns(make()), named + 1
+        assert found == expected
+    assert (named > 0) == (size == "large")
+
+
+def test_a_large_entry_is_checked_only_where_it_is_read(cache, monkeypatch):
+    monkeypatch.setattr(caching, "_SMALL_ENTRY_BYTES", 0)
+    records = [{"input_ids": np.full(50_000, n)} for n in range(1, 6)]
+    jl.ExampleDataset(records, 50_000, cache_dir=cache)
+    [entry] = (cache / name for name in entries(cache))
+    content = bytearray(entry.read_bytes())
+    flip_bit(content, content.index(np.full(100, 3, "<u2").tobytes()) + 50_000)
+    entry.write_bytes(content)
+    data = pickle.loads(pickle.dumps(jl.ExampleDataset(records, 50_000, cache_dir=cache)))
+    assert data[0].inputs[-2] == 1 and data[4].inputs[-2] == 5
+    for read in (lambda: data[2], lambda: jl.concat([data, data])[7], lambda: jl.pack(data)[2]):
+        with pytest.raises(jl.DataError, match=f"{entry} is damaged"):
+            read()
+
+
+def test_template_variables_that_look_alike_as_json_have_their_own_entries(cache):
+    template = "{{ [v] }}" + PLAIN_CHAT
+    values = [
+        {1: "a"},
+        {"1": "a"},
+        {True: "a"},
+        {"true": "a"},
+        [1],
+        (1,),
+        1,
+        1.0,
+        True,
+        {1: 2, 3: 4},
+        {3: 4, 1: 2},
+    ]
+    for value in values:
+        options = {"template": template, "template_vars": {"v": value}}
+        row = jl.ChatDataset(RECORDS[:1], "bytes", 64, cache_dir=cache, **options)[0]
+        assert text_of(row).startswith(str([value]))
+
+
+def test_a_template_function_is_refused_with_advice_that_works(path, cache):
+    with pytest.raises(ValueError, match=r"'short' or 'stanford', or .* Jinja text for ChatDataset"):
+        alpaca(path, cache, template=lambda record: "Q")
+    assert len(alpaca(path, cache, template="stanford", context_len=300)) == len(RECORDS)
+    assert len(jl.ChatDataset(path, "bytes", 128, template=PLAIN_CHAT, cache_dir=cache)) == len(RECORDS)
+
+
+READER = """
+import os, sys
+import jaxloader as jl
+
+def make(context_len):
+    return jl.AlpacaDataset("a.jsonl", "bytes", context_len, cache_dir="cache")
+
+make(128)
+for name in os.listdir("cache"):
+    os.chmod(f"cache/{name}", 0o444)
+os.chmod("cache", 0o555)
+os.chmod(".", 0o755)
+user = os.getuid()
+if user == 0:  # Permissions do not hold for root.
+    os.seteuid(65534)
+print(len(make(128)), 'rows')
+try:
+    make(129)
+except PermissionError as error:
+    print(error)
+os.seteuid(user)
+os.chmod("cache", 0o755)
+"""
+
+
+@pytest.mark.slow
+def test_a_read_only_folder_is_read_and_says_what_to_do_if_it_lacks_the_entry():
+    with tempfile.TemporaryDirectory() as folder:  # Other users cannot enter pytest's folders.
+        save(Path(folder, "a.jsonl"), RECORDS)
+        (script := Path(folder, "reader.py")).write_text(READER)
+        output = output_of(folder, script)
+    assert "30 rows" in output
+    assert "cache is read-only" in output and "Pass a cache_dir that you can write to" in output
+
+
+def test_an_entry_that_is_deleted_while_in_use_says_what_to_do(path, cache):
+    data, expected = alpaca(path, cache), rows(alpaca(path))
+    with iter(jl.DataLoader(data, 2, prefetch=0)) as batches:
+        next(batches)
+        state = batches.get_state()
+    copy = pickle.dumps(data)
+    shutil.rmtree(cache)
+    with pytest.raises(jl.DataError, match=r"cache_dir.*Create the dataset again"):
+        rows(pickle.loads(copy))
+    with iter(jl.DataLoader(alpaca(path, cache), 2, prefetch=0)) as batches:
+        batches.set_state(state)
+        assert next(batches).inputs.tolist() == expected[0][2:4]
+
+
+@pytest.mark.slow
+def test_a_hugging_face_dataset_is_known_by_its_content(cache, needs):
+    datasets = needs("datasets")
+    records = [{key: record[key] for key in ("instruction", "output")} for record in RECORDS]
+    table = datasets.Dataset.from_list(records)
+    forms = [
+        table,
+        table.shuffle(seed=0),
+        table.shuffle(seed=1),
+        table.select(range(5)),
+        table.select(range(5, 10)),
+        table.shuffle(seed=0).select([3]),
+        table.shuffle(seed=0).select([4]),
+        table.map(lambda record: {"output": "a"}, new_fingerprint="same"),
+        table.map(lambda record: {"output": "b"}, new_fingerprint="same"),
+        table.rename_columns({"instruction": "output", "output": "instruction"}),
+        table.with_transform(lambda batch: batch | {"output": ["c"] * len(batch["output"])}),
+    ]
+    for form in forms:
+        assert rows(alpaca(form, cache)) == rows(alpaca(list(form)))
+    assert len(built := entries(cache)) == len(forms)
+    alpaca(datasets.Dataset.from_list(records), cache)
+    assert entries(cache) == built
+
+
 def test_a_full_disk_is_named_and_leaves_nothing(path, cache):
     limits = resource.getrlimit(resource.RLIMIT_FSIZE)
     for room in (100, 6000):
@@ -263,7 +428,7 @@ def test_building_and_reading_take_no_more_memory_for_ten_times_the_tokens(tmp_p
     def peak(length):
         path = save(tmp_path / "a.jsonl", [{"instruction": "Go.", "output": "x" * length}] * 1000)
         tracemalloc.start()
-        data = alpaca(path, cache, context_len=16_384)
+        data = alpaca(path, cache, context_len=16_384, workers=1)
         assert jl.pack(data)[0].loss_mask.any() and data[-1].loss_mask.sum() == length + 1
         size = tracemalloc.get_traced_memory()[1]
         tracemalloc.stop()

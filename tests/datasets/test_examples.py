@@ -15,8 +15,28 @@ from tests.text_helpers import as_lists, told
         ({"input_ids": "[5, 6, 7]", "completion_mask": [False, False, True]}, [5, 6, 9], [-100, 7, -100]),
     ],
 )
+@pytest.mark.filterwarnings("ignore:The labels of")
 def test_labels_are_shifted_once(record, inputs, labels):
     assert as_lists(jl.ExampleDataset([record], 3, pad_id=9)[0]) == (inputs, labels)
+
+
+def test_labels_of_another_sequence_are_told_and_the_advice_works():
+    for_t5 = {"input_ids": [5, 6, 7, 8, 1, 0], "labels": [19, 20, 1, -100, -100, -100]}
+    assert "encoder-decoder model such as T5" in told(jl.ExampleDataset, [for_t5] * 3, 8)[1]
+    causal = {"input_ids": [5, 6, 7, 8, 1, 19, 20, 1], "labels": [-100] * 5 + [19, 20, 1]}
+    assert not told(jl.ExampleDataset, [causal], 8)[1]
+    arrays = {name: np.array(ids) for name, ids in for_t5.items()}
+    assert jl.DataLoader([arrays], 1).host_batch(0)["labels"].tolist() == [for_t5["labels"]]
+    with pytest.raises(jl.DataError, match="match one for one"):
+        jl.ExampleDataset([for_t5 | {"labels": [19, 20, 1]}], 8)
+
+
+@pytest.mark.parametrize(
+    "ids", [[1, 2.0], [1, 2.5], [1, "2"], [1, None], [1, [2]], [1, -1], [1, 2**31], [1, 2**64]]
+)
+def test_a_list_that_only_starts_with_an_id_is_refused(ids):
+    with pytest.raises(jl.DataError, match=r"record 0: .*input_ids"):
+        jl.ExampleDataset([{"input_ids": ids}], 2)
 
 
 def test_examples_too_short_to_learn_from_are_counted():

@@ -138,11 +138,27 @@ def test_new_rollouts_reach_a_batch_of_a_fixed_shape_without_compiling(caplog):
     with jax.log_compiles():
         for count in (1, 2, 3):
             packed = jl.pack(jl.ExampleDataset(make_records(MASKS * count, 30_000 * count), 8, keep=NAMES))
-            batch = jl.DataLoader(packed, 16, epochs=1, sharding=mesh, columns=NAMES).batch(0)
-            assert batch.columns["by_label"].shape == (16, 8, 3)
+            loader = jl.DataLoader(packed, 8, epochs=1, sharding=mesh, columns=NAMES)
+            for batch in (loader.batch(0), *loader):
+                assert batch.columns["by_label"].shape == (8, 8, 3)
         assert "Compiling" not in caplog.text
         jax.jit(lambda labels: labels + 1)(batch.labels)
         assert "Compiling" in caplog.text
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("layout", ["none", "mesh"])
+def test_donating_a_batch_deletes_it_and_changes_nothing_else(layout):
+    overwrite = jax.jit(lambda batch: jax.tree.map(lambda leaf: leaf * 0 - 1, batch), donate_argnums=0)
+    packed = jl.pack(jl.ExampleDataset(make_records(MASKS * 4), 8, keep=NAMES))
+    loader = jl.DataLoader(packed, 8, sharding=layouts()[layout], columns=NAMES)
+    expected = [loader.host_batch(step) for step in range(100)]
+    with iter(loader) as batches:
+        for step in range(100):
+            for batch in (next(batches), loader.batch(step)):
+                assert_same(jax.tree.map(jnp.copy, batch), expected[step])
+                jax.block_until_ready(overwrite(batch))
+    assert batch.labels.is_deleted()
 
 
 def test_keep_counts_the_ids_of_a_padded_or_packed_record():

@@ -38,7 +38,7 @@ CHATS, CHAT_CONTEXT = 4_000, 8_192
 TOKENIZER, CHAT_TOKENIZER = "openai-community/gpt2", "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 
-def make_records() -> tuple[list[dict[str, str]], list[dict[str, Any]]]:
+def make_records(chat_count: int = CHATS) -> tuple[list[dict[str, str]], list[dict[str, Any]]]:
     """The instructions and the chats."""
     words = [word for word in " ".join(topics.values()).split() if any(map(str.isalpha, word))]
     rng = np.random.default_rng(0)
@@ -52,7 +52,7 @@ def make_records() -> tuple[list[dict[str, str]], list[dict[str, Any]]]:
         for n in range(RECORDS)
     ]
     turns = [("user", 15), ("assistant", 50)] * 3
-    chats = [[{"role": role, "content": text(length, 0.6)} for role, length in turns] for _ in range(CHATS)]
+    chats = [[{"role": role, "content": text(length, 0.6)} for role, length in turns] for _ in range(chat_count)]
     return records, [{"messages": messages} for messages in chats]
 
 

@@ -49,7 +49,7 @@ def to_batch(rollouts: list[dict[str, Any]], mesh: Mesh) -> None:
 def rollouts_to_batch(report: Report, rng: np.random.Generator) -> None:
     mesh, compilations = Mesh(jax.devices(), "data"), []
     jax.monitoring.register_event_duration_secs_listener(
-        lambda event, _, **__: compilations.append(event) if "backend_compile" in event else None
+        lambda event, duration_secs, **_: compilations.append(event) if "backend_compile" in event else None
     )
     jax.jit(lambda x: x + 1)(0)
     assert compilations, "This version of JAX does not report compilations."

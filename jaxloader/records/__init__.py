@@ -17,17 +17,3 @@ from jaxloader.records.locations import (
     with_locations,
 )
 from jaxloader.records.nested_values import parse_nested
-
-Content = FileContent  # FORWARDER
-unpack = read_content  # FORWARDER
-find_broken = find_surrogate  # FORWARDER
-read_runs = read_batches  # FORWARDER
-located = iter_records  # FORWARDER
-located_in_files = iter_file_records  # FORWARDER
-nested = parse_nested  # FORWARDER
-Place = RecordLocation  # FORWARDER
-Placed = LocatedRecord  # FORWARDER
-Records = RecordList  # FORWARDER
-with_places = with_locations  # FORWARDER
-RecordRun = LazyRecordBatch  # FORWARDER
-Table = RecordBatch  # FORWARDER

@@ -116,10 +116,11 @@ def row_group_batches(
 @contextlib.contextmanager
 def parquet_errors(name: str) -> Iterator[None]:
     """Turns Arrow's errors about a damaged file into `DataError`, and lets I/O errors pass."""
-    arrow = _import("pyarrow")
+    # Look the class up now. An unfinished reader may be closed at exit, when pyarrow's names are gone.
+    damage = (_import("pyarrow").ArrowException, OSError, UnicodeDecodeError)
     try:
         yield
-    except (arrow.ArrowException, OSError, UnicodeDecodeError) as error:
+    except damage as error:
         # Arrow also reports damage as a plain OSError. A real I/O error has an errno or is of a subclass.
         if isinstance(error, OSError) and (error.errno or type(error) is not OSError):
             raise

@@ -312,8 +312,3 @@ class DecodedFile(MemoryFile):
 
     def __getstate__(self) -> dict[str, object]:
         return {key: value for key, value in vars(self).items() if key != "array"}
-
-
-EDGE = HEAD_BYTES  # FORWARDER
-Request = ReadRequest  # FORWARDER
-Stream = FileStream  # FORWARDER

@@ -104,10 +104,6 @@ class Location:
         """Whether this is a URL or on a network mount, so that files are best opened many at a time."""
         return self.remote or mounts.is_network(self.path)
 
-    facts = property(lambda self: self.info)  # FORWARDER: facts -> info
-    on_the_web = property(lambda self: self.is_http)  # FORWARDER: on_the_web -> is_http
-    draft = property(lambda self: self.temporary_file)  # FORWARDER: draft -> temporary_file
-
     # Looking up
 
     def info(self) -> FileInfo:
@@ -268,6 +264,3 @@ def _split_numbers(name: str) -> tuple[str | int, ...]:
     parts = _NUMBER.split(name)
     parts[1::2] = map(int, parts[1::2])
     return tuple(parts)
-
-
-as_file = require_file_name  # FORWARDER

@@ -134,4 +134,3 @@ def _is_alive(lease: Location) -> bool:
 
 
 NOTICE = UNFINISHED_NOTICE  # FORWARDER
-LEASE = LEASE_NAME_PATTERN  # FORWARDER

@@ -1,2 +1,0 @@
-# ruff: noqa  # FORWARDER
-from jaxloader.storage.files import Extent as Extent

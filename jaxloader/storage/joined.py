@@ -1,2 +1,0 @@
-# ruff: noqa  # FORWARDER
-from jaxloader.storage.concatenated import ConcatenatedArray as JoinedArray

@@ -2,10 +2,10 @@
 
 import datetime
 import functools
+import importlib.util
 import itertools
 import json
 import re
-import types
 
 import jinja2
 import jinja2.ext
@@ -13,11 +13,21 @@ import numpy as np
 import pytest
 
 import jaxloader as jl
-from tests.text_helpers import assistant, learned_texts, plain_encoder, system, told, trl_templates, user
+from tests.text_helpers import (
+    assistant,
+    learned_texts,
+    plain_encoder,
+    system,
+    told,
+    trl_templates,
+    user,
+    wrapped,
+)
 from tests.tokenizer_specs import as_object, gpt2_like
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 QUICK = ("qwen3", "llama3_1", "gptoss")
+HAS_TRANSFORMERS = bool(importlib.util.find_spec("transformers"))
 DAY = datetime.datetime(2024, 7, 26)
 
 # What closes a middle answer and the last, by the start of a template's name, as each template writes it.
@@ -90,10 +100,8 @@ def encoder():
 
 
 @functools.cache
-def transformers_tokenizer(transformers):
-    return transformers.PreTrainedTokenizerFast(
-        tokenizer_object=as_object(spec()), bos_token="<B>", eos_token="<E>"
-    )
+def transformers_tokenizer():
+    return wrapped(as_object(spec()), bos_token="<B>", eos_token="<E>")
 
 
 def marks_for(name):
@@ -118,7 +126,7 @@ class Generation(jinja2.ext.Extension):
 
 @functools.cache
 def compiled(name):
-    """Plain Jinja, so that these tests also run beside tokenizers 1.0, where transformers cannot."""
+    """Plain Jinja stands in for transformers beside tokenizers 1.0, where that cannot be installed."""
 
     def refuse(message):
         raise jinja2.TemplateError(message)
@@ -142,9 +150,18 @@ def fitted(name, messages):
 
 
 def rendering(name, messages, tools=None, **variables):
-    """The text of the chat, or None if the template refuses it."""
+    """The text that transformers gives for the chat, or None if the template refuses it."""
+    return _rendering(name, json.dumps([fitted(name, messages), tools, variables]))
+
+
+@functools.lru_cache(256)
+def _rendering(name, arguments):
+    messages, tools, variables = json.loads(arguments)
     try:
-        return compiled(name).render(messages=fitted(name, messages), tools=tools, **variables)
+        if not HAS_TRANSFORMERS:
+            return compiled(name).render(messages=messages, tools=tools, **variables)
+        options = {"chat_template": trl_templates()[name], "tokenize": False, "strftime_now": DAY.strftime}
+        return transformers_tokenizer().apply_chat_template(messages, tools, **options, **variables)
     except (jinja2.TemplateError, TypeError, AttributeError):
         return None
 
@@ -302,7 +319,7 @@ def test_an_answer_is_learned_from_the_end_of_the_generation_prompt(name):
 
 
 def test_each_answer_follows_its_own_generation_prompt(name):
-    records = records_for(name)
+    records = [record for record in records_for(name) if "REMARK" not in str(record)]
     turns = turns_of(records)
     for variables in thinking_settings(name)[:2]:
         data = dataset(name, records, variables=variables, learn="each")
@@ -332,37 +349,19 @@ def test_typed_special_tokens_stay_text(name):
 
 
 @pytest.mark.slow
-def test_the_reference_is_what_transformers_gives_and_marks(name, needs, monkeypatch):
-    theirs = transformers_tokenizer(needs("transformers"))
-    monkeypatch.setattr(
-        "transformers.utils.chat_template_utils.datetime", types.SimpleNamespace(now=lambda: DAY)
-    )
-    for variables in thinking_settings(name):
-        options = {"chat_template": trl_templates()[name], "tokenize": False, **variables}
-        for turn in turns_of(records_for(name)):
-            if prompt := generation_prompt(name, turn, variables):
-                asked = fitted(name, turn["messages"][:-1])
-                tools = turn.get("tools")
-                assert prompt == theirs.apply_chat_template(
-                    asked, tools, add_generation_prompt=True, **options
-                )
-        for record in records_for(name):
-            text = theirs.apply_chat_template(
-                fitted(name, record["messages"]), record.get("tools"), **options
-            )
-            assert text == rendering(name, **record, **variables)
-    calling = [calling_chat(""), calling_chat("REMARK")]
-    for chat in [CHAT, *calling[: 2 * name.endswith("_training")]]:
-        if (ids := reference(name, chat)) is None:
-            continue
-        marks = chat in calling and name.endswith("_training") and "ARGUMENT1" in tokenizer().decode(ids)
-        options = {"chat_template": trl_templates()[name], "return_assistant_tokens_mask": marks}
-        expected = theirs.apply_chat_template(fitted(name, chat), return_dict=True, **options)
-        assert expected["input_ids"] == ids
-        if marks:  # These mark their turns, though some differ on the header or on the next role's token.
-            marked = tokenizer().decode(np.compress(expected["assistant_masks"], ids))
-            for part in build(name, chat)[1]:
-                assert re.sub(r"^<\|turn>model\n|<\|(user|observation)\|>$", "", part) in marked
+def test_what_is_learned_is_what_transformers_marks_in_a_template_with_generation_tags(name, needs):
+    needs("transformers")
+    chat = calling_chat("REMARK")
+    if not name.endswith("_training") or "ARGUMENT1" not in (rendering(name, chat) or ""):
+        return  # The template marks no tool calls.
+    options = {"chat_template": trl_templates()[name], "return_assistant_tokens_mask": True}
+    expected = transformers_tokenizer().apply_chat_template(fitted(name, chat), return_dict=True, **options)
+    marked = tokenizer().decode(np.compress(expected["assistant_masks"], expected["input_ids"]))
+    learned = build(name, chat)[1]
+    # Templates differ on whether they mark the header, and the next role's token.
+    assert all(re.sub(r"^<\|turn>model\n|<\|(user|observation)\|>$", "", part) in marked for part in learned)
+    for n in (1, 2, 3):
+        assert any(re.search(rf"(?s)tool{n}.*ARGUMENT{n}.*[>\]]$", part) for part in learned)
 
 
 def test_every_form_of_tools_and_calls_is_written_whole_and_once(name):

@@ -74,7 +74,7 @@ def split(data: Any, fraction: float, *, seed: int | None = None, by: str | None
         store = store_of(data)
         cut = _to_document_end(store, _cut(len(data), fraction))
         return Corpus(store.view(0, cut)), Corpus(store.view(cut, len(data)))
-    use = "Without seed=, tokens are cut in one place. With it, split picks whole documents, so it"
+    use = "Cutting tokens in one place takes no seed. With seed=, split picks whole documents, so it"
     n = store_with_documents(data, use).document_count if is_tokens else len(data)
     cut = _cut(n, fraction)
     parts = np.split(np.arange(n) if seed is None else shuffled_indices(n, n, seed, 0), [cut])

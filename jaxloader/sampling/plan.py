@@ -1,6 +1,6 @@
 """The order of a run: maps a step and a row to a source and an index, and back.
 
-A run is one stream of rows. A *position* counts rows from the start of that stream, and a *rank* counts the rows of
+A run is one sequence of rows. A *position* counts rows from its start, and a *rank* counts the rows of
 one source.
 """
 
@@ -34,7 +34,7 @@ class Draw(NamedTuple):
     row: np.ndarray
     """The index into that source."""
     rank: np.ndarray
-    """The position in that source's own stream."""
+    """How many rows that source gave before this one."""
 
 
 class _Segment(NamedTuple):
@@ -60,7 +60,7 @@ class _Stage(NamedTuple):
 
 @dataclass(frozen=True)
 class Plan:
-    """One stream of rows, cut into steps. A plain dataset is a mixture of one source."""
+    """One sequence of rows, cut into steps. A plain dataset is a mixture of one source."""
 
     sizes: Mapping[str, int]
     shares: Stages[Shares]

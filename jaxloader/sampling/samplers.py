@@ -55,7 +55,7 @@ _RANDOM = _Permuted("random", Use.RANDOM)
 
 
 class _Divided(NamedTuple):
-    """Stream positions divided by n: the quotient's two words, and the remainder."""
+    """Positions divided by n: the quotient's two words, and the remainder."""
 
     high: Words
     low: Words

@@ -133,11 +133,10 @@ class _LazyShardFile(File):
         reads = [request._replace(file=array.file) for array, request in zip(arrays, requests, strict=True)]
         try:
             fill([*(ReadRequest(array.file, 0, memoryview(head)) for array, head in heads.items()), *reads])
-        except DataError as error:
-            # The store says that the file has changed. If it was never right, opening it says how.
+        except DataError:
+            # The store says that a file has changed. If it never matched the manifest, opening it says how.
             for array in heads:
-                if array.name in str(error):
-                    _open_array(array.location, array.length, array.dtype)
+                _open_array(array.location, array.length, array.dtype)
             raise
         for array, head in heads.items():
             if _checked(array.file, bytes(head), array.length, array.dtype).dtype != array.dtype:

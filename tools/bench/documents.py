@@ -1,11 +1,13 @@
 """Views of a corpus of 500-token documents at 64x1024, and the cost of their index at 10M documents.
 
 Rates are shuffled batches as ready JAX arrays. The packed examples are as many documents again, given as
-records and so held in memory. Host time is one read of 1,024 rows, without the loader. The large corpora are
-sparse files, since selecting and packing read no ids; their memory is the peak of all that Python allocates.
+records and so held in memory. Host time is the CPU time of one read of 1,024 rows, without the loader. The large
+corpora are sparse files, since selecting and packing read no ids; their memory is the peak of all that Python
+allocates.
 """
 
 import os
+import time
 import tracemalloc
 from collections.abc import Callable
 from functools import partial
@@ -50,7 +52,13 @@ def _packed(documents: object) -> RowDataset:
 
 def _reader(data: RowDataset) -> Callable[[], float]:
     rng, source = np.random.default_rng(0), source_of(data)
-    return lambda: seconds(partial(source.rows, rng.integers(0, len(data), BLOCK_ROWS)))
+
+    def cpu_seconds() -> float:
+        indices, start = rng.integers(0, len(data), BLOCK_ROWS), time.thread_time()
+        source.rows(indices)
+        return time.thread_time() - start
+
+    return cpu_seconds
 
 
 def delivery(report: Report, scratch: Path) -> None:

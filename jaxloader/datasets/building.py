@@ -38,7 +38,7 @@ _CHUNK_CHARACTERS = 2**16 * min(cores(), 16)
 _TASK_BYTES = 2**18
 _THREADS = 2  # While one chunk's ids are collected under the GIL, the other keeps the cores busy.
 _MAX_DEFAULT_WORKERS = 32  # The process that reads the records cannot feed more, and each holds a tokenizer.
-_SECONDS_WORTH_WORKERS = 1.5
+_SECONDS_WORTH_WORKERS = 2  # A worker takes about a second to import and to load the tokenizer.
 _NO_PLACE = RecordLocation(None, None, 0)
 
 

@@ -162,10 +162,10 @@ class ChunkEncoder:
         takes_arrays, values = isinstance(self.recipe, TokenizedRecipe), list[Any]()
         for name in self.recipe.fields.keep:
             value = needed_value(raw, place, name, "keep=")
-            if type(value) is float:
-                values.append(value)
-            elif takes_arrays and is_array(value):
+            if takes_arrays and is_array(value):
                 values.append(align_with_labels(name, value, learned_labels(items), place))
+            elif isinstance(value, float):  # The commonest case, which needs no checks.
+                values.append(float(value))
             else:
                 values.append(kept_value(raw, place, name))
         return values

@@ -57,7 +57,9 @@ class Checksums:
         with contextlib.suppress(OSError):
             os.unlink(self.path)
             advice = "It has been deleted. Create the dataset again to rebuild it."
-        self._damage = f"The cache entry {self.path} is damaged: the block at byte {offset:,} has a wrong checksum. {advice}"
+        self._damage = (
+            f"The cache entry {self.path} is damaged: the checksum at byte {offset:,} is wrong. {advice}"
+        )
         return DataError(self._damage)
 
 

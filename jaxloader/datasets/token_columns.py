@@ -156,7 +156,7 @@ def _as_numbers(name: str, value: Any, where: RecordLocation | str) -> np.ndarra
     """Returns a copy of a user's list or array, as a NumPy array of booleans, integers or floats."""
     if type(value) is np.ndarray and value.ndim == 1 and value.dtype in _COMMON_DTYPES:
         return value.copy()
-    if np.ma.is_masked(value):
+    if isinstance(value, np.ndarray) and np.ma.is_masked(value):
         raise DataError(f"{where}: the column {name!r} is a masked array. Fill it first, with .filled(0).")
     if isinstance(value, np.ndarray) and value.dtype == object:  # pandas holds nested lists like this.
         value = value.tolist()
@@ -182,7 +182,10 @@ def _as_numbers(name: str, value: Any, where: RecordLocation | str) -> np.ndarra
 
 
 def _rounded_an_integer(value: object, floats: np.ndarray) -> bool:
-    if not isinstance(value, list | tuple) or not np.count_nonzero(large := abs(floats) >= _EXACT_IN_FLOAT):
+    # The sum of squares is a quick way to see that all values are small.
+    if not isinstance(value, list | tuple) or np.vdot(floats, floats) < float(_EXACT_IN_FLOAT) ** 2:
+        return False
+    if not (large := abs(floats) >= _EXACT_IN_FLOAT).any():
         return False
     items = np.array(value, object)[large]
     return any(isinstance(item, int | np.integer) and float(item) != int(item) for item in items)

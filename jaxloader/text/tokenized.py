@@ -3,6 +3,7 @@
 import contextlib
 import itertools
 import struct
+from array import array as typed_array
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -207,6 +208,8 @@ def array_from_list(items: list | tuple) -> np.ndarray:
         struct.error, TypeError, ValueError, OverflowError
     ):  # The items have other types too.
         if kind is int:
+            with contextlib.suppress(OverflowError):  # This is the fastest way, if no number is negative.
+                return np.frombuffer(typed_array("I", items), np.uintc).astype(np.int64)
             return np.frombuffer(struct.pack(f"{len(items)}q", *items), np.int64)
         if kind is float:
             return np.frombuffer(struct.pack(f"{len(items)}d", *items), np.float64)

@@ -27,7 +27,7 @@ from .prepare.convert import convert as convert
 from .prepare.inspection import inspect as inspect
 from .prepare.tokenization import tokenize as tokenize
 from .prepare.verification import verify as verify
-from .prepare.vocabulary import train_tokenizer as train_tokenizer
+from .prepare.tokenizer_training import train_tokenizer as train_tokenizer
 from .rearranging import mask_repetition as mask_repetition
 from .rearranging import shorten as shorten
 from .rearranging import zigzag as zigzag

@@ -196,8 +196,8 @@ class _Workers:
         try:
             reply = self._exchange(process, connection, _dumps((function, args)))
             result, error, caught = pickle.loads(reply)
-            for warning in caught:
-                warnings.warn_explicit(*warning, registry=self._shown_warnings)
+            for message, category, filename, line in caught:
+                warnings.warn_explicit(message, category, filename, line, registry=self._shown_warnings)
         except BaseException as problem:
             result, error = None, problem
         if error is None:

@@ -8,9 +8,10 @@ from jaxloader.corpus.columns import common_dtype
 from jaxloader.corpus.corpus import Corpus
 from jaxloader.corpus.index import ShardIndex
 from jaxloader.corpus.manifest import TokenizerInfo
-from jaxloader.corpus.output import Chunk, Origins, describe_origin
-from jaxloader.corpus.ragged import memory_extent, offsets
+from jaxloader.corpus.output import Chunk
+from jaxloader.corpus.ragged import memory_extent
 from jaxloader.corpus.shards import Shard
+from jaxloader.prepare.origins import OriginTable
 
 
 class CorpusBuilder:
@@ -21,8 +22,7 @@ class CorpusBuilder:
         self._tokenizer = tokenizer
         self._ids, self._ends = [np.empty(0, dtype)], [np.empty(0, np.int64)]
         self._columns: dict[str, list[np.ndarray]] = {name: [] for name in column_names}
-        self._sources: dict[tuple[str, str | None], int] = {}
-        self._runs = [np.empty((0, 3), np.int64)]
+        self._origins: list[OriginTable] = []
 
     def add(self, chunk: Chunk) -> None:
         self._ids.append(chunk.ids)
@@ -30,11 +30,8 @@ class CorpusBuilder:
             self._ends.append(chunk.ends + self.tokens)
             for name, parts in self._columns.items():
                 parts.append(chunk.columns[name])
-            self._runs.append(np.array(list(map(self._as_numbers, chunk.origins)), np.int64))
+            self._origins.append(OriginTable.concatenate([chunk.origins]))
         self.tokens += len(chunk.ids)
-
-    def _as_numbers(self, run: Origins) -> tuple[int, int, int]:
-        return self._sources.setdefault((run.file, run.unit), len(self._sources)), run.number, run.count
 
     def build(self) -> Corpus:
         columns = {
@@ -47,23 +44,8 @@ class CorpusBuilder:
             "array",
             memory_extent(np.concatenate(self._ids)),
             ShardIndex(memory_extent(np.concatenate(self._ends))),
-            origin=_OriginTable(list(self._sources), np.concatenate(self._runs)),
+            origin=OriginTable.concatenate(self._origins).describe,
             columns={name: partial(np.asarray, column) for name, column in columns.items()},
             tokenizer=self._tokenizer,
         )
         return Corpus([shard])
-
-
-class _OriginTable:
-    """Says where each document came from. It holds arrays, since an object for each document would be far larger.
-
-    Each row of `runs` is an index into `sources`, the number of a line or record, and a count of documents.
-    """
-
-    def __init__(self, sources: list[tuple[str, str | None]], runs: np.ndarray) -> None:
-        self._sources, self._runs, self._first_documents = sources, runs, offsets(runs[:, 2])
-
-    def __call__(self, document: int) -> str:
-        run = int(self._first_documents.searchsorted(document, "right")) - 1
-        source, number, _ = self._runs[run].tolist()
-        return describe_origin(*self._sources[source], number + document - int(self._first_documents[run]))

@@ -5,7 +5,7 @@ One thread does this for each part of the input, so it leaves as much as it can 
 
 import itertools
 import re
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator
 
 import numpy as np
 
@@ -13,6 +13,7 @@ from jaxloader.corpus.output import Origins, origins_of
 from jaxloader.errors import DataError
 from jaxloader.prepare import long_documents
 from jaxloader.prepare.inputs import InputFile, Part, open_files
+from jaxloader.prepare.origins import RecordOrigins
 from jaxloader.prepare.separators import LongDocument, split_at_separator
 from jaxloader.prepare.tasks import BadRecord, Documents, Settings, Task, UnparsedRecords
 from jaxloader.records import (
@@ -26,6 +27,7 @@ from jaxloader.records import (
     suffix_of,
     text_field,
 )
+from jaxloader.records.decoding import find_surrogate
 from jaxloader.records.fields import path_prefixes
 from jaxloader.records.keeping import kept_value
 from jaxloader.records.parquet_reader import MAGIC as PARQUET_MAGIC
@@ -119,26 +121,28 @@ def _tasks_from_long_document(
 
 def _merge_small(tasks: Iterator[tuple[Task, int]], task_size: int) -> Iterator[tuple[Task, int]]:
     """Merges consecutive short documents from text files into tasks of about `task_size` characters."""
-    merged, size, merged_position = Documents([], [], from_text_files=True), 0, 0
+    texts: list[str] = []
+    origins: list[Origins] = []
+    size = merged_position = 0
     try:
         for task, position in tasks:
             is_small = isinstance(task, Documents) and task.from_text_files and not task.piece
             if is_small and isinstance(task, Documents):
-                merged.texts.extend(task.texts)
-                merged.origins.extend(task.origins)
+                texts += task.texts
+                origins += task.origins
                 size += sum(map(len, task.texts)) + _DOCUMENT_COST * len(task.texts)
                 merged_position = position
-            if merged.texts and (size >= task_size or not is_small):
-                yield merged, merged_position
-                merged, size = Documents([], [], from_text_files=True), 0
+            if texts and (size >= task_size or not is_small):
+                yield Documents(texts, origins, from_text_files=True), merged_position
+                texts, origins, size = [], [], 0
             if not is_small:
                 yield task, position
     except Exception:
-        if merged.texts:  # With max_tokens the run may stop before it gets to the error.
-            yield merged, merged_position
+        if texts:  # With max_tokens the run may stop before it gets to the error.
+            yield Documents(texts, origins, from_text_files=True), merged_position
         raise
-    if merged.texts:
-        yield merged, merged_position
+    if texts:
+        yield Documents(texts, origins, from_text_files=True), merged_position
 
 
 # Records from an iterable
@@ -164,31 +168,31 @@ def _read_records(records: Iterator[LocatedRecord], settings: Settings) -> tuple
     """
     field, room = settings.field, settings.task_size
     texts: list[str] = []
-    locations: list[RecordLocation] = []
-    kept: list[list] = []
+    origins = RecordOrigins()
+    kept: list[object] = []  # The kept values of one record after another.
     bad: list[BadRecord] = []
     failure = None
     try:
         for record, location in records:
             try:
                 text = record.get(field) if type(record) is dict else None
-                if type(text) is not str or not text.isascii():
+                if type(text) is not str or (not text.isascii() and find_surrogate(text)):
                     text = _text_of(record, location, field)
                 if settings.keep:
-                    kept.append([kept_value(record, location, name) for name in settings.keep])
+                    kept += [kept_value(record, location, name) for name in settings.keep]
             except DataError as error:
                 bad.append((len(texts), error.with_traceback(None)))
                 room = room - _DOCUMENT_COST if settings.skip_bad else 0
             else:
                 texts.append(text)
-                locations.append(location)
+                origins.add(location)
                 room -= len(text) + _DOCUMENT_COST
             if room <= 0:
                 break
     except Exception as error:
         failure = error
-    columns = {name: [values[n] for values in kept] for n, name in enumerate(settings.keep)}
-    return Documents(texts, _origins_of_records(locations), columns, bad), failure
+    columns = {name: kept[n :: len(settings.keep)] for n, name in enumerate(settings.keep)}
+    return Documents(texts, origins.table(), columns, bad), failure
 
 
 def _text_of(record: object, location: RecordLocation, field: str) -> str:
@@ -197,26 +201,3 @@ def _text_of(record: object, location: RecordLocation, field: str) -> str:
     except DataError as error:
         error.add_note("To read the text from another field, pass field=.")
         raise
-
-
-def _origins_of_records(locations: Sequence[RecordLocation]) -> list[Origins]:
-    """A record's origin is its position in its file, if that is known, and otherwise its number among the records."""
-    runs: list[list] = []
-    expected = None
-    for location in locations:
-        if location.file is None:
-            origin = "", "record", location.number
-        elif location.entry is not None:
-            origin = location.file, "record", location.entry
-        elif location.line is not None:
-            origin = location.file, "line", location.line
-        else:
-            origin = location.file, "byte", location.offset or 0
-        if origin == expected:
-            runs[-1][3] += 1
-        else:
-            runs.append([*origin, 1])
-        expected = origin[0], origin[1], origin[2] + 1
-    return [
-        Origins(file.rpartition("/")[2], *rest) for file, *rest in runs
-    ]  # A corpus holds no absolute path.

@@ -47,7 +47,7 @@ class Documents(NamedTuple):
     """Whole documents, or one piece of a long document from a text file."""
 
     texts: list[str]
-    origins: list[Origins]
+    origins: Sequence[Origins]
     kept: Mapping[str, Sequence[object]] = {}
     """The values of each field in `keep`."""
     bad: Sequence[BadRecord] = ()
@@ -169,7 +169,8 @@ def _encode(documents: Documents, settings: Settings, warnings: dict[str, str]) 
 def _encode_documents(documents: Documents, encoder: Encoder, warnings: dict[str, str]) -> Encoded:
     """Encodes the documents in one call, except for long ones, which are encoded in pieces."""
     texts, start, parts = documents.texts, 0, []
-    for index in [index for index, text in enumerate(texts) if len(text) > long_documents.PIECE_SIZE]:
+    lengths = np.fromiter(map(len, texts), np.int64, len(texts))
+    for index in np.flatnonzero(lengths > long_documents.PIECE_SIZE).tolist():
         where = _describe_origin(documents, index)
         pieces = long_documents.pieces_for(encoder, [texts[index]], where)
         parts.append(encoder.encode(texts[start:index], encoder.eos_id))

@@ -216,7 +216,7 @@ def test_a_killed_convert_leaves_no_file_that_opens(tmp_path, to, moment):
     stall = f"""
 import os, shutil, time
 from jaxloader.storage import atomic_write
-from jaxloader.corpus.growing import GrowingArray
+from jaxloader.corpus.output import GrowingArray
 def then_hang(function):
     def hanging(*args, **settings):
         function(*args, **settings)

@@ -114,6 +114,18 @@ def test_loaded_records_keep_their_lines(tmp_path):
     assert origins_of(jl.tokenize(records[::-1], "bytes")) == ["web.jsonl:4", "web.jsonl:2", "web.jsonl:1"]
 
 
+@pytest.mark.parametrize("shard_size", [1, 1000, None])
+def test_records_of_several_files_keep_their_origins_in_any_order(tmp_path, shard_size):
+    records = jl.load_records([write(tmp_path / f"{name}.jsonl", as_jsonl("xyz")) for name in "ab"])
+    mixed = records[3:5] + records[2:3] + [{"text": "new"}] + records[:2] + records[5:]
+    expected = ["b.jsonl:1", "b.jsonl:2", "a.jsonl:3", "record 3", "a.jsonl:1", "a.jsonl:2", "b.jsonl:3"]
+    assert origins_of(jl.tokenize(mixed, "bytes", shard_size=shard_size)) == expected
+    assert (
+        origins_of(jl.load_tokens(jl.tokenize(mixed, "bytes", tmp_path / "out", shard_size=shard_size)))
+        == expected
+    )
+
+
 @pytest.mark.parametrize("records", [[], iter(())])
 def test_no_records_give_an_empty_corpus_but_no_folder(tmp_path, records):
     corpus = jl.tokenize(records, "bytes")

@@ -65,7 +65,8 @@ class HuggingFaceEngine(Engine):
 
     def __reduce__(self) -> tuple[object, ...]:
         # The library's own pickles lose settings, and differ between its versions.
-        return HuggingFaceEngine, (self.source, self._more_specials)
+        computed = {"_sizes": self._sizes} if "_sizes" in vars(self) else None  # It saves each worker time.
+        return HuggingFaceEngine, (self.source, self._more_specials), computed
 
     @functools.cached_property
     def _original(self) -> huggingface_versions.NativeTokenizer:

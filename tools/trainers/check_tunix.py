@@ -1,4 +1,7 @@
-"""Runs the Tunix parts of docs/guides/tunix-and-gemma.md against Tunix's own trainers: `make trainer-tunix`."""
+"""Runs the Tunix parts of docs/guides/tunix-and-gemma.md against Tunix's own trainers: `make trainer-tunix`.
+
+To run only some of the checks, name them: `make trainer-tunix ARGS="dpo grpo"`.
+"""
 
 import os
 import sys
@@ -25,7 +28,6 @@ from common import (
 import jaxloader as jl
 
 PAGE, VOCAB_SIZE = "tunix-and-gemma.md", 272
-CHECKS = ("supervised", "packed", "resuming", "dpo", "grpo")
 CHAT_TEMPLATE = (
     "{{ bos_token }}{% for m in messages %}{{ m.role }}: {{ m.content }}{{ eos_token }}{% endfor %}"
     "{% if add_generation_prompt %}assistant:\n{% endif %}"
@@ -65,10 +67,14 @@ def checkpoints() -> dict[str, Any]:
     return {"checkpoint_root_directory": os.path.abspath("checkpoints"), "checkpointing_options": options}
 
 
-def observe(check: Callable[[Any, Any, Callable[[], float]], None]) -> None:
-    """Calls `check(trainer, given, step)` for each training step. `step()` runs it, and returns its loss."""
+def observe(job: str, check: Callable[[Any, Any, Callable[[], float]], None]) -> list[Any]:
+    """Calls `check(trainer, given, step)` for each training step, where `step()` runs it and returns its loss.
+
+    Kills the job if its name says so. Returns a list, to which each batch that Tunix evaluates is added.
+    """
     import tunix
 
+    evaluated = []
     jit_steps = tunix.PeftTrainer.jit_train_and_eval_step
 
     def observed_steps(trainer: Any, *arguments: Any) -> tuple[Any, Any]:
@@ -82,44 +88,57 @@ def observe(check: Callable[[Any, Any, Callable[[], float]], None]) -> None:
                 return float(results[0][0])
 
             check(trainer, given, step)
+            if job.endswith("killed") and trainer.train_steps == KILLED - 1:
+                kill()
             return results[0]
 
-        return mock.Mock(wraps=observed, func=train_step.func), eval_step
+        def observed_evaluation(given: Any) -> Any:
+            evaluated.append(given)
+            return eval_step(given)
+
+        return mock.Mock(wraps=observed, func=train_step.func), observed_evaluation
 
     tunix.PeftTrainer.jit_train_and_eval_step = observed_steps
+    return evaluated
+
+
+def resume(heading: str, guide: dict[str, Any]) -> None:
+    """Runs a section that resumes with data hooks, and checks that it draws no batch of an earlier step."""
+    run_guide(PAGE, ["Tunix: resume without a replay"], guide)
+    with iter(guide["loader"]) as batches:
+        iterator = type(batches)
+    with mock.patch.object(iterator, "__next__", autospec=True, side_effect=iterator.__next__) as draw:
+        run_guide(PAGE, [heading], guide)
+    drawn = [call.args[0] for call in draw.call_args_list].count(guide["batches"])
+    assert drawn == STEPS - SAVED + 1, (
+        f"{drawn} batches were drawn."
+    )  # Tunix draws one more than it trains on.
 
 
 def supervised(job: str, guide: dict[str, Any]) -> None:
     import tunix
 
-    resumes = job in ("killed", "resumed")
-    loader = guide["packed_loader" if job == "packed" else "loader"]
-
     def check(trainer: Any, given: jl.Batch, step: Callable[[], float]) -> None:
-        batch = loader.host_batch(number := trainer.train_steps)
+        batch = guide["packed_loader" if job == "packed" else "loader"].host_batch(trainer.train_steps)
         loss = reference_loss(causal(trainer.model), batch)
-        Step(number, given.inputs.tolist(), batch.inputs.tolist(), step(), loss).record()
-        if job == "killed" and number == KILLED - 1:
-            kill()
+        Step(trainer.train_steps, given.inputs.tolist(), batch.inputs.tolist(), step(), loss).record()
 
-    observe(check)
-    options = {"max_steps": STEPS, **checkpoints()} if resumes else {"max_steps": 3}
-    guide["config"] = tunix.TrainingConfig(eval_every_n_steps=2, **options)
-    if not resumes:
-        run_guide(PAGE, ["Tunix: packed rows" if job == "packed" else "Tunix: supervised fine-tuning"], guide)
-        return
-    with mock.patch.object(tunix, "PeftTrainer"):  # Only to define `to_tunix`.
+    evaluated = observe(job, check)
+    guide["config"] = tunix.TrainingConfig(eval_every_n_steps=2, max_steps=STEPS, **checkpoints())
+    if job == "packed":
+        run_guide(PAGE, ["Tunix: packed rows"], guide)
+    elif job == "supervised-killed":
         run_guide(PAGE, ["Tunix: supervised fine-tuning"], guide)
-    iterator = type(iter(loader))
-    with mock.patch.object(iterator, "__next__", autospec=True, side_effect=iterator.__next__) as draw:
-        run_guide(PAGE, ["Tunix: resume without a replay"], guide)
-    drawn = [call.args[0] for call in draw.call_args_list]
-    # Tunix draws one batch more than it trains on, and evaluates at the start and after every second step.
-    assert drawn.count(guide["batches"]) == STEPS - SAVED + 1, "Batches were replayed."
-    assert drawn.count(guide["eval_batches"]) == (1 + (STEPS - SAVED) // 2) * (len(guide["eval_loader"]) + 1)
+    else:
+        with mock.patch.object(tunix, "PeftTrainer"):  # Defines `to_tunix`, and trains nothing.
+            run_guide(PAGE, ["Tunix: supervised fine-tuning"], guide)
+        resume("Resume supervised fine-tuning", guide)
+        # Tunix evaluates at the start, and after every second step.
+        held_out = [batch.inputs.tolist() for batch in guide["eval_loader"]]
+        assert [batch.inputs.tolist() for batch in evaluated] == held_out * (1 + (STEPS - SAVED) // 2)
 
 
-def dpo(guide: dict[str, Any]) -> None:
+def dpo(job: str, guide: dict[str, Any]) -> None:
     import tunix
 
     def log_probs(model: Any, side: jl.Batch) -> jax.Array:
@@ -133,14 +152,19 @@ def dpo(guide: dict[str, Any]) -> None:
         loss = float(-jax.nn.log_sigmoid(trainer.config.beta * (chosen - rejected)).mean())
         given = jax.device_get(given)
         rows = [ids[mask].tolist() for ids, mask in zip(given.input_ids, given.full_mask, strict=True)]
-        # The bytes tokenizer gives the padding's id to no text here.
+        # No text here has the id 0, so that id is padding.
         whole = [ids[ids != 0].tolist() for side in pair for ids in side.unshifted()[0]]
         Step(number, rows, whole, step(), loss).record()
 
-    observe(check)
-    # With a reference equal to the model, the first loss would be log 2 on any data.
-    guide.update(reference=tiny_model(1), config=tunix.DPOTrainingConfig(eval_every_n_steps=100, max_steps=3))
-    run_guide(PAGE, ["Tunix: DPO"], guide)
+    observe(job, check)
+    guide["config"] = tunix.DPOTrainingConfig(eval_every_n_steps=100, max_steps=STEPS, **checkpoints())
+    guide["reference"] = tiny_model(1)  # With a copy of the model, the first loss would be log 2 on any data.
+    if job == "dpo-killed":
+        run_guide(PAGE, ["Tunix: DPO"], guide)
+    else:
+        with mock.patch.object(tunix, "DPOTrainer"):  # Defines `to_dpo`, and trains nothing.
+            run_guide(PAGE, ["Tunix: DPO"], guide)
+        resume("Resume DPO", guide)
 
 
 def chat_tokenizer() -> Any:
@@ -161,7 +185,7 @@ def chat_tokenizer() -> Any:
     )
 
 
-def grpo(job: str, guide: dict[str, Any], mesh: jax.sharding.Mesh) -> None:
+def grpo(job: str, guide: dict[str, Any]) -> None:
     import tunix
 
     tokenizer, compute_rewards = chat_tokenizer(), tunix.GRPOLearner._compute_rewards
@@ -181,16 +205,16 @@ def grpo(job: str, guide: dict[str, Any], mesh: jax.sharding.Mesh) -> None:
         rows = [ids[mask].tolist() for ids, mask in zip(given.prompt_ids, given.prompt_mask, strict=True)]
         assert np.isfinite(step())
         Step(number, rows, prompts).record()
-        if job == "grpo-killed" and number == KILLED - 1:
-            kill()
 
-    observe(check)
+    observe(job, check)
     tunix.GRPOLearner._compute_rewards = observed_rewards
     training = tunix.RLTrainingConfig(
         actor_optimizer=guide["optimizer"], eval_every_n_steps=100, max_steps=STEPS, **checkpoints()
     )
     cluster_config = tunix.ClusterConfig(
-        role_to_mesh=dict.fromkeys([tunix.Role.ACTOR, tunix.Role.REFERENCE, tunix.Role.ROLLOUT], mesh),
+        role_to_mesh=dict.fromkeys(
+            [tunix.Role.ACTOR, tunix.Role.REFERENCE, tunix.Role.ROLLOUT], guide["mesh"]
+        ),
         rollout_engine="vanilla",
         training_config=training,
         rollout_config=tunix.RolloutConfig(max_prompt_length=64, max_tokens_to_generate=8, kv_cache_size=128),
@@ -201,33 +225,25 @@ def grpo(job: str, guide: dict[str, Any], mesh: jax.sharding.Mesh) -> None:
 
 def train_with_guide(job: str) -> None:
     import optax
+    import tunix
 
-    mesh = jax.sharding.Mesh(np.reshape(jax.devices(), (-1, 1)), ("fsdp", "tp"))
-    guide = run_guide(PAGE, ["The data"], {"optimizer": optax.adam(1e-3)})
-    for name in ("loader", "packed_loader"):  # As the guide says to do on a mesh.
-        sharding = jax.NamedSharding(mesh, jax.P("fsdp"))
-        guide[name] = jl.DataLoader(guide[name].data, guide[name].batch_size, shuffle=True, sharding=sharding)
-    with mesh, jax.set_mesh(mesh):
+    guide = run_guide(PAGE, ["The data"], {"optimizer": optax.adam(1e-3), "tunix": tunix})
+    with guide["mesh"], jax.set_mesh(guide["mesh"]):
         guide["model"] = tiny_model()
-        if job.startswith("grpo"):
-            grpo(job, guide, mesh)
-        elif job == "dpo":
-            dpo(guide)
-        else:
-            supervised(job, guide)
+        CHECKS[job.partition("-")[0]](job, guide)
 
 
 def check_section(name: str) -> None:
     if name not in CHECKS:
         sys.exit(f"There is no check named {name!r}. Choose from: {', '.join(CHECKS)}.")
-    if name == "resuming":
-        check_resuming("killed", "resumed")
-    elif name == "grpo":
-        check_resuming("grpo-killed", "grpo-resumed")
-    else:
+    if name == "packed":
         with tempfile.TemporaryDirectory() as folder:
-            assert [step.number for step in run(folder, name, 2)] == [0, 1, 2]
+            assert [step.number for step in run(folder, name, 2)] == list(range(STEPS))
+    else:
+        check_resuming(f"{name}-killed", f"{name}-resumed")
 
+
+CHECKS = {"supervised": supervised, "packed": supervised, "dpo": dpo, "grpo": grpo}
 
 if __name__ == "__main__":
     if job := current_job():

@@ -46,13 +46,13 @@ def run_guide(page: str, headings: list[str], names: dict[str, Any]) -> dict[str
     path = ROOT / "docs/guides" / page
     text = path.read_text()
     for heading in headings:
-        start = text.index(f"\n## {heading}\n")
-        section = text[start + 1 :].split("\n## ")[0]
+        start = text.index(f"## {heading}\n")
+        section = text[start:].split("\n##")[0]
         blocks = list(re.finditer(r"^```python[^\n]*\n(.*?)^```$", section, re.DOTALL | re.MULTILINE))
         assert blocks, f"{page} has no code under {heading!r}"
         for block in blocks:
             # With blank lines in front, a traceback gives the line of the page.
-            lines_before = text.count("\n", 0, start + 1 + block.start(1))
+            lines_before = text.count("\n", 0, start + block.start(1))
             exec(compile("\n" * lines_before + block[1], path, "exec"), names)
     return names
 

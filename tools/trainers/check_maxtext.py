@@ -34,7 +34,7 @@ def train_with_guide(job: str) -> None:
     iteration = train.training_loop_iteration
 
     @nnx.jit
-    def logits_of(model: Any, inputs: jax.Array) -> jax.Array:
+    def logits_of(model: Any, inputs: jax.Array | np.ndarray) -> jax.Array:
         positions = np.broadcast_to(np.arange(inputs.shape[1]), inputs.shape)
         return model(inputs, positions, np.ones(inputs.shape, np.int32), enable_dropout=False)
 

@@ -50,7 +50,7 @@ def causal(model: Any) -> Callable[[np.ndarray], jax.Array]:
     return lambda inputs: nnx.jit(logits_of)(model, inputs)
 
 
-def logits_of(model: Any, inputs: jax.Array) -> jax.Array:
+def logits_of(model: Any, inputs: jax.Array | np.ndarray) -> jax.Array:
     rows, length = inputs.shape
     positions = np.broadcast_to(np.arange(length), inputs.shape)
     return model(

@@ -135,6 +135,10 @@ def _numbers(data: object, by: object) -> np.ndarray:
             "with_columns."
         )
     column = data.columns[by]
+    if not isinstance(column, np.ndarray):
+        raise ValueError(
+            f"The column {by!r} has a value for each token. Split by a column with one value for each example."
+        )
     if column.dtype.kind in "biu":
         return column.astype(np.uint64)
     return np.fromiter(map(_number, column), np.uint64, len(column))

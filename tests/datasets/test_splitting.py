@@ -114,3 +114,9 @@ def test_the_hash_of_a_value_never_changes(value, seed, word):
 def test_bad_splits_by_a_value_are_refused(data, by, error, message):
     with pytest.raises(error, match=message):
         jl.split(data, 0.5, by=by)
+
+
+def test_a_column_with_a_value_for_each_token_cannot_split():
+    data = jl.ExampleDataset([{"input_ids": [1, 2], "weight": [3]}] * 2, 2, keep="weight")
+    with pytest.raises(ValueError, match="for each token"):
+        jl.split(data, 0.5, by="weight")

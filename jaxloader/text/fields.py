@@ -8,7 +8,7 @@ import functools
 from collections.abc import Iterable, Iterator, Mapping
 from typing import NamedTuple
 
-from jaxloader.corpus.columns import kept_names
+from jaxloader.corpus.columns import parse_keep
 from jaxloader.errors import DataError
 from jaxloader.records import Raw, RecordLocation, fold, parse_nested, text_field
 from jaxloader.records.fields import as_record, field_at, is_there, listed, matching, path_prefixes
@@ -32,7 +32,7 @@ class Fields:
         renamed: Mapping[str, str] | None = None,
         keep: str | Iterable[str] | None = None,
     ) -> None:
-        self.schema, self.renamed, self.keep = schema, _check_renamed(renamed, schema), kept_names(keep)
+        self.schema, self.renamed, self.keep = schema, _check_renamed(renamed, schema), parse_keep(keep)
         self.kept = set(map(fold, self.keep))
         taken = set(map(fold, self.renamed.values()))
         self.choices = {name: [key for key in keys if key not in taken] for name, keys in schema.keys.items()}

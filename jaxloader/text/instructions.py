@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from jaxloader.arguments import choice, flag
-from jaxloader.corpus.runs import offsets
+from jaxloader.corpus.ragged import offsets
 from jaxloader.text.alpaca import TEMPLATES
 from jaxloader.text.encoder import check_text
 from jaxloader.text.engines.base import END_OF_TEXT, Encoded, Marked

@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from jaxloader.corpus.runs import bounds_of
+from jaxloader.corpus.ragged import bounds_of
 from jaxloader.text.engines.base import Encoded, Engine, Marked, Range, joined
 
 _WHITE = re.compile(r"[^\S\x1c-\x1f]")  # Unicode's white space, which is a little less than Python's.
@@ -22,7 +22,7 @@ class Sequences(NamedTuple):
 
     ids: np.ndarray
     learned: np.ndarray
-    """Whether each id is learned. Tokenized records may have wider numbers here: see `tokenized.marks_of`."""
+    """Whether each id is learned. Tokenized records may have wider numbers here: see `tokenized.encode_labels`."""
     lengths: np.ndarray
 
 

@@ -53,6 +53,3 @@ def _format(note: str, count: int, first: str) -> str:
     noun = "pair" if "{pairs}" in note else "record"
     place = f"the first: {first}" if count > 1 else first
     return note.replace(f"{{{noun}s}}", f"{counted(count, noun)} ({place})")
-
-
-Tally = NoteCounts  # FORWARDER

@@ -45,7 +45,7 @@ def test_an_answer_that_is_marked_is_not_learned(mark):
 @pytest.mark.parametrize(
     "mark", [{"loss": True}, {"train": None}, {"masked": False}, {"name": "Ann", "id": 0}]
 )
-def test_an_answer_with_other_marks_is_learned(mark):
+def test_an_answer_with_other_flags_is_learned(mark):
     data, warning = chats([user("q1", weight=1), assistant("a1", **mark)])
     assert learned(data) == ["a1"] and not warning
 
@@ -61,16 +61,16 @@ def test_an_answer_with_other_marks_is_learned(mark):
         *(([user("q"), assistant("a", **{key: False})], key) for key in ("label", "learn", "compute_loss")),
     ],
 )
-def test_a_mark_that_cannot_be_obeyed_is_told(chat, mark):
+def test_a_flag_that_has_no_effect_is_told(chat, mark):
     data, warning = chats(CHAT, chat)
-    assert f"The mark '{mark}' in the messages of 1 record (record 1)" in warning
+    assert f"The flag '{mark}' in the messages of 1 record (record 1)" in warning
     assert learned_texts(data[1], BYTES) == [f"a{END}"]
 
 
-def test_a_mark_on_a_part_is_told_only_where_it_goes_against_its_message():
+def test_a_flag_on_a_part_is_told_only_where_it_goes_against_its_message():
     for train, is_told in [(False, False), (True, True)]:
         data, warning = chats([user("q1"), assistant([{"text": "a1", "train": train}], weight=0), *CHAT[2:]])
-        assert learned(data) == ["a2"] and ("The mark 'train'" in warning) == is_told
+        assert learned(data) == ["a2"] and ("The flag 'train'" in warning) == is_told
 
 
 def test_a_part_may_hold_its_text_as_a_value():
@@ -241,12 +241,12 @@ def test_sides_that_ask_two_questions_are_told():
     ("record", "what"),
     [
         ({"messages": CHAT, "tools": [{"name": "user"}]}, "the tools"),
-        ([*CHAT[:2], system("user"), *CHAT[2:]], "text of the role 'system'"),
+        ([*CHAT[:2], system("user"), *CHAT[2:]], "text from the 'system' messages"),
         (
             [system("Answer in French."), *CHAT[:2], system("Answer in French."), *CHAT[2:]],
-            "text of the role 'system'",
+            "text from the 'system' messages",
         ),
-        ([user("q"), assistant("a", reasoning_content="a")], "reasoning"),
+        ([user("q"), assistant("a", reasoning_content="a")], "the reasoning"),
         ([system("S", functions="f()"), *CHAT], "the tools"),
     ],
 )
@@ -263,7 +263,7 @@ def test_a_text_that_the_template_rewrites_is_not_taken_for_lost():
 
 def test_lost_reasoning_matters_only_in_an_answer_that_is_learned():
     chat = [user("q1"), assistant("a1", thinking="T"), *CHAT[2:]]
-    assert "leaves out reasoning" in chats(chat)[1] and not chats(chat, learn="last")[1]
+    assert "leaves out the reasoning" in chats(chat)[1] and not chats(chat, learn="last")[1]
 
 
 @pytest.mark.parametrize("build", [chats, instructions])

@@ -73,7 +73,7 @@ def test_arguments_under_another_name_are_written_once(key):
     assert 'f{"a": 1}' in text_of(build(template(f"c.name ~ c.{key} | tojson"), message)[0])
 
 
-def test_a_mark_on_a_call_that_joins_another_turn_is_told():
+def test_a_flag_on_a_call_that_joins_another_turn_is_told():
     call = {"role": "tool_call", "content": '{"name": "f", "arguments": {}}', "loss": False}
     assert "The flag 'loss'" in build(template(), assistant("a"), call)[1]
     assert not build(template(), assistant("a", loss=False), call, user("q"), assistant("b"))[1]

@@ -115,7 +115,7 @@ def test_the_content_hash_changes_with_anything_that_changes_rows(tmp_path):
     loaded = [*map(jl.load_tokenizer, folders), jl.load_tokenizer(folders[0], eos=5)]
     assert len({encoder_of(tok).content_hash for tok in loaded}) == len(loaded)
     only_encode = type("Own", (), {"encode": lambda _, text: [1, 2]})()
-    with pytest.raises(ValueError, match="nothing but encode"):
+    with pytest.raises(ValueError, match="only an object with an encode method"):
         _ = encoder_of(jl.load_tokenizer(only_encode)).content_hash
 
 

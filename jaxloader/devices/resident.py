@@ -26,7 +26,7 @@ from jaxloader.terminal import counted
 
 
 @dataclasses.dataclass(frozen=True)
-class _Static:
+class _StaticSettings:
     """The settings that are fixed when the program is compiled."""
 
     sampler: Sampler
@@ -67,10 +67,21 @@ class ResidentLoader:
     """
 
     _corpus: _DeviceCorpus
-    _static: _Static
+    _static: _StaticSettings
 
     def batch(self, step: Array) -> Batch:
-        """Returns the loader's batch of `step`, which may be traced. For a traced step past the end, all is masked."""
+        """Makes a batch on the devices. It can be called inside `jit` or `lax.scan`.
+
+        Args:
+            step: An integer, which may be traced.
+
+        Returns:
+            The loader's batch of `step`. If a traced step is past the end, every row is masked.
+
+        >>> import jaxloader as jl
+        >>> jl.DataLoader(jl.TokenDataset(range(9), 2), 2).on_device().batch(1).inputs.tolist()
+        [[2, 3], [3, 4]]
+        """
         if not isinstance(step, jax.core.Tracer):
             step = np.int32(integer("step", step, 0, min(INT32_MAX, self._static.steps - 1)))
         elif step.ndim or not jnp.issubdtype(step.dtype, jnp.integer):
@@ -99,7 +110,7 @@ def make_resident(
         )
     if sum(plan.skip.values()) > INT32_MAX:
         raise ValueError("on_device can skip fewer than 2**31 steps in all. Iterate over the loader instead.")
-    static = _Static(
+    static = _StaticSettings(
         sampler=plan.sampler,
         n=len(source),
         seed=plan.seed,
@@ -135,7 +146,7 @@ def _read_corpus(source: WindowSource, dtypes: Mapping[str, np.dtype]) -> _Devic
 
 
 @functools.partial(jax.jit, static_argnums=0)
-def _batch(static: _Static, corpus: _DeviceCorpus, step: jax.Array) -> Batch:
+def _batch(static: _StaticSettings, corpus: _DeviceCorpus, step: jax.Array) -> Batch:
     part, sharding = functools.partial(_device_part, static), static.sharding
     if not isinstance(sharding, NamedSharding):
         return part(corpus, step)
@@ -149,7 +160,7 @@ def _batch(static: _Static, corpus: _DeviceCorpus, step: jax.Array) -> Batch:
     return each(corpus, step)
 
 
-def _device_part(static: _Static, corpus: _DeviceCorpus, step: jax.Array) -> Batch:
+def _device_part(static: _StaticSettings, corpus: _DeviceCorpus, step: jax.Array) -> Batch:
     """Makes one device's part of the batch."""
 
     def own(array: jax.Array, axis: int) -> jax.Array:
@@ -186,7 +197,7 @@ def _device_part(static: _Static, corpus: _DeviceCorpus, step: jax.Array) -> Bat
     return jax.tree.map(lambda leaf: own(leaf, 1), batch).replace(columns=columns or None)
 
 
-def _draw(static: _Static, step: jax.Array) -> tuple[jax.Array, jax.Array, jax.Array]:
+def _draw(static: _StaticSettings, step: jax.Array) -> tuple[jax.Array, jax.Array, jax.Array]:
     """Returns each row's index and key, and whether it is real. Compiled code cannot raise, so bad rows are masked."""
     n, size, seed = static.n, static.batch_size, static.seed
     in_stream = step.astype(np.uint32) if static.skip and step.dtype.itemsize < 8 else step

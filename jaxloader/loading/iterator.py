@@ -96,11 +96,19 @@ class LoaderIterator(grain.DatasetIterator):
             self._step = step
 
     def get_state(self) -> dict[str, Any]:
-        """Returns the position as a small JSON value. It can be restored on any mesh and number of processes."""
+        """Returns the position as a small JSON value. It can be restored on any mesh and number of processes.
+
+        >>> import jaxloader as jl
+        >>> iter(jl.DataLoader(range(100), 2)).get_state()["step"]
+        0
+        """
         return saved_state(self._reader.run_info, self._step)
 
     def set_state(self, state: dict[str, Any]) -> None:
         """Moves to the step at which `get_state` returned `state`.
+
+        Args:
+            state: What `get_state` returned, perhaps after a round trip through JSON or a checkpoint library.
 
         Raises:
             StateError: If this loader would not have given the same batches before that step. The message says what

@@ -158,7 +158,11 @@ class DataLoader:
 
     @property
     def sources(self) -> tuple[str, ...]:
-        """The names of the datasets in a mixture, sorted. The column "source" is an index into this tuple."""
+        """The names of the datasets in a mixture, sorted. The column "source" is an index into this tuple.
+
+        >>> DataLoader(range(10), 2).sources
+        ('main',)
+        """
         return self._plan.names
 
     def batch(self, step: int) -> Tree:

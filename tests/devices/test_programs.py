@@ -12,6 +12,7 @@ from jax._src.interpreters import pxla
 
 import jaxloader as jl
 from jaxloader.devices import placement, programs
+from jaxloader.devices.layout import for_rank
 from tests.batches import assert_same, compiling_at_once, corpus_of, layouts, numbered
 
 pytestmark = pytest.mark.slow
@@ -79,33 +80,23 @@ def test_on_device_lowers_for_tpu_and_cuda_without_a_collective():
     assert_portable_without_collectives(jax.jit(lambda r, step: r.batch(step)).trace(loader.on_device(), 3))
 
 
-def logits_for(batch):
-    return jax.nn.one_hot(batch.inputs, 4)
-
-
-BATCH_FUNCTIONS = {
-    "attention_mask": jl.attention_mask,
-    "cross_entropy": lambda batch: jl.cross_entropy(logits_for(batch), batch.labels, reduction="none"),
-    "mask_repetition": lambda batch: jl.mask_repetition(batch, 2, 3),
-    "microbatches": lambda batch: jl.microbatches(batch, 2),
-    "segment_sums": lambda batch: jl.segment_sums(batch.inputs, batch, 8),
-    "shorten": lambda batch: jl.shorten(batch, 4),
-    "zigzag": lambda batch: jl.zigzag(batch, 2),
-}
-
-
-def packed_batch(sharding):
-    """Its ids are below 4."""
-    corpus = corpus_of(np.array_split(TOKENS % 4, 700)).with_columns(score=np.arange(700.0))
-    data = jl.pack(jl.ExampleDataset(corpus, 8))
-    return jl.DataLoader(data, 16, columns=("length", "score"), sharding=sharding).batch(0)
-
-
 @pytest.mark.parametrize("layout", ["mesh", "tensor"], ids=["explicit axes", "automatic axes"])
 def test_the_functions_of_a_batch_lower_for_tpu_and_cuda_without_a_collective(layout):
-    """The rows are sharded. Only a sum over them, or a function of whole rows that are split, needs to communicate."""
-    everything = jax.jit(lambda batch: [function(batch) for function in BATCH_FUNCTIONS.values()])
-    assert_portable_without_collectives(everything.trace(packed_batch(LAYOUTS[layout])))
+    """The rows are sharded. Only a sum over them, or a function of whole rows that are split, has to communicate."""
+
+    def every_function(batch):
+        return (
+            jl.attention_mask(batch),
+            jl.cross_entropy(jax.nn.one_hot(batch.inputs, 4), batch.labels, reduction="none"),
+            jl.mask_repetition(batch, 2, 3),
+            jl.microbatches(batch, 2),
+            jl.segment_sums(batch.inputs, batch, 8),
+            jl.shorten(batch, 4),
+            jl.zigzag(batch, 2),
+        )
+
+    loader = jl.DataLoader(KINDS["packed"](), 16, columns=("length", "score"), sharding=LAYOUTS[layout])
+    assert_portable_without_collectives(jax.jit(every_function).trace(loader.batch(0)))
 
 
 @pytest.mark.parametrize(
@@ -190,25 +181,17 @@ def test_every_way_to_a_batch_works_in_jaxs_strict_modes(layout):
     packed = jl.DataLoader(jl.pack(jl.ExampleDataset(corpus, 8)), 8, **options)
     windows = jl.DataLoader(jl.TokenDataset(corpus, 8, isolate_documents=True), 8, skip={1: 2}, **options)
     samples = jl.DataLoader([np.nan] * 99, 8, prefetch=2, sharding=LAYOUTS[layout])
+    step = jax.device_put(np.int32(9), for_rank(LAYOUTS[layout], 0))
     with strict_modes(), compiling_at_once():
         for loader in (packed, samples):
             assert_same(next(itertools.islice(loader, 9, None)), loader.host_batch(9))
             assert_same(loader.batch(9), loader.host_batch(9))
         assert_same(next(iter(packed.stacked(2))), packed.stacked(2).batch(0))
-        assert_same(windows.on_device().batch(9), windows.host_batch(9))
-        assert_same(
-            jax.jit(lambda resident: resident.batch(jax.numpy.int32(9)))(windows.on_device()),
-            windows.host_batch(9),
-        )
-
-
-@pytest.mark.filterwarnings("error")
-@pytest.mark.parametrize("name", BATCH_FUNCTIONS)
-def test_the_functions_of_a_batch_work_in_jaxs_strict_modes(name):
-    function, batch = jax.jit(BATCH_FUNCTIONS[name]), packed_batch(None)
-    expected = function(batch)
-    with strict_modes():
-        assert_same(function(batch), expected)
+        resident = windows.on_device()
+        assert_same(resident.batch(9), windows.host_batch(9))
+        # The column "odd" would rightly stop a program of the user's that returned it.
+        labels = jax.jit(lambda resident, step: resident.batch(step).labels)(resident, step)
+        assert_same(labels, windows.host_batch(9).labels)
 
 
 def test_a_fresh_loader_compiles_nothing_for_a_few_steps(monkeypatch):

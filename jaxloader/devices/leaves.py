@@ -75,7 +75,8 @@ def _children(node: Tree) -> dict[object, Tree]:
 def _with_children(node: Tree, children: dict) -> Tree:
     """The inverse of `_children`."""
     if type(node) is not dict and not jax.tree_util.all_leaves([node]):
-        return jax.tree.structure(node, is_leaf=lambda child: child is not node).unflatten(children.values())
+        structure = jax.tree.structure(node, is_leaf=lambda child: child is not node)
+        return jax.tree.unflatten(structure, children.values())
     if isinstance(node, Mapping):
         return children
     node = copy.copy(node)

@@ -390,7 +390,7 @@ class StepReader:
 
         if len(datasets) == 1:
             return read(0, draw)
-        samples = {}
+        samples: dict[int, Tree] = {}
         for number, slots in _slots_by_source(draw):
             samples.update(zip(slots.tolist(), read(number, _select(draw, slots)), strict=True))
         return [samples[slot] for slot in range(len(samples))]

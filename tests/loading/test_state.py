@@ -253,7 +253,7 @@ def test_a_state_is_refused_only_if_a_correction_changed_its_rows_and_then_says_
     fingerprint["records"] = "as another release read them"
     iter(loader).set_state(state)
     fingerprint["ids and labels"] = "as another release made them"
-    with pytest.raises(jl.StateError, match="earlier version of jaxloader.*0.3.0"):
+    with pytest.raises(jl.StateError, match=r"earlier version of jaxloader.*0\.3\.0"):
         iter(loader).set_state(state)
 
 

@@ -203,8 +203,6 @@ class WindowSource:
     spec: WindowSpec
     vocab_size: int | None
 
-    cutting = property(lambda self: self.spec)  # FORWARDER
-
     @cached_property
     def remote(self) -> bool:
         return self.store.remote

@@ -35,7 +35,7 @@ class _StaticSettings:
     first_rank: int
     skip: tuple[tuple[int, int], ...]
     batch_size: int
-    cutting: WindowSpec
+    window_spec: WindowSpec
     tokens: int
     columns: frozenset[str]
     """Those of the loader's own columns that were asked for."""
@@ -91,7 +91,7 @@ class ResidentLoader:
 
     def __repr__(self) -> str:
         static = self._static
-        shape = f"{static.batch_size} x {static.cutting.context_len}"
+        shape = f"{static.batch_size} x {static.window_spec.context_len}"
         return f"ResidentLoader({counted(static.n, 'row')}, batches of {shape})"
 
 
@@ -103,7 +103,7 @@ def make_resident(
     dtypes: Mapping[str, np.dtype],
 ) -> ResidentLoader:
     """Checks the tokens of `source` and copies them to each device, with the data's columns named in `dtypes`."""
-    if source.store.length + source.cutting.context_len * source.cutting.score_once > INT32_MAX:
+    if source.store.length + source.spec.context_len * source.spec.score_once > INT32_MAX:
         raise ValueError(
             f"on_device can hold fewer than 2**31 tokens, and this corpus has {source.store.length:,}. Iterate over "
             "the loader instead, or take a part of the corpus with split."
@@ -117,7 +117,7 @@ def make_resident(
         first_rank=plan.first_epoch * len(source),
         skip=tuple((step, count) for step, count in plan.skip.items() if step <= INT32_MAX),
         batch_size=plan.batch_size[0],
-        cutting=source.cutting._replace(stride=min(source.cutting.stride, INT32_MAX)),
+        window_spec=source.spec._replace(stride=min(source.spec.stride, INT32_MAX)),
         tokens=source.store.length,
         columns=own,
         steps=plan.steps,
@@ -128,11 +128,11 @@ def make_resident(
 
 
 def _read_corpus(source: WindowSource, dtypes: Mapping[str, np.dtype]) -> _DeviceCorpus:
-    store, cutting = source.store, source.cutting
-    used = (len(source) - 1) * cutting.stride + cutting.context_len + 1
+    store, window_spec = source.store, source.spec
+    used = (len(source) - 1) * window_spec.stride + window_spec.context_len + 1
     ids = source.checked(store.read(0, min(used, store.length))[None], np.zeros(1, np.int64))[0]
     mask, is_last, ends, columns = store.read_learned(0, len(ids)), None, None, {}
-    if dtypes or cutting.uses_ends:
+    if dtypes or window_spec.uses_ends:
         ends = store.read_ends(0, store.document_count)
         filled = np.diff(ends, prepend=0) > 0
         ends, flags = ends[filled].astype(np.int32), np.zeros(max(used, store.length), bool)
@@ -152,7 +152,7 @@ def _batch(static: _StaticSettings, corpus: _DeviceCorpus, step: jax.Array) -> B
         return part(corpus, step)
     columns = {name: sharding.spec for name in corpus.columns}
     columns |= dict.fromkeys(static.columns, layout.for_rank(sharding, 1).spec)
-    segments = sharding.spec if static.cutting.isolation else None
+    segments = sharding.spec if static.window_spec.isolation else None
     specs = Batch(
         sharding.spec, sharding.spec, segment_ids=segments, positions=segments, columns=columns or None
     )
@@ -170,15 +170,15 @@ def _device_part(static: _StaticSettings, corpus: _DeviceCorpus, step: jax.Array
         return jax.lax.dynamic_slice_in_dim(array, jax.lax.axis_index(names) * size, size, axis)
 
     indices, keys, real = (own(array, 0) for array in _draw(static, step))
-    cutting, count = static.cutting, static.cutting.context_len
-    starts = indices * cutting.stride
+    window_spec, count = static.window_spec, static.window_spec.context_len
+    starts = indices * window_spec.stride
     places = starts[:, None] + jnp.arange(count + 1, dtype=np.int32)[None]
     ids = jax.vmap(lambda start: jax.lax.dynamic_slice_in_dim(corpus.ids, start, count + 1))(starts)
     mask, is_last = (
         None if packed is None else (packed[places >> 3] >> (places & 7).astype(np.uint8) & 1).astype(bool)
         for packed in (corpus.mask, corpus.is_last)
     )
-    rows = cutting.rows(starts, ids, mask, None if is_last is None else bits(is_last[:, :-1]))
+    rows = window_spec.rows(starts, ids, mask, None if is_last is None else bits(is_last[:, :-1]))
     length = jnp.where(real, jnp.minimum(static.tokens - 1 - starts, count), 0)
     columns = {
         "source": jnp.where(real, 0, -1).astype(np.int32),

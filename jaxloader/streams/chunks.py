@@ -158,7 +158,8 @@ class _RangeOrder:
         self._first_ranges = np.cumsum([0, *(-(-file.size // range_size) for file in files)])
         self.count = int(self._first_ranges[-1])
         self.most_open = 1 if seed is None else OPEN_RANGES
-        self.remote = any(file.location.remote for file in files)
+        # Finding out whether a path is on a network mount takes a system call, so only the first is asked.
+        self.remote = files[0].location.slow or any(file.location.remote for file in files)
         self._pool = ThreadPoolExecutor(_FETCH_THREADS, "jaxloader-fetch") if self.remote else None
 
     def readers_from(self, epoch: int, first: int) -> Iterator[_Turn]:
@@ -198,7 +199,7 @@ class _RangeOrder:
     def reader(self, file: RecordFile, offset: int, taken: int) -> RangeReader:
         """Returns a reader for the range at `offset`, which has already given `taken` records."""
         batches = file.batches(offset, offset + self._range_size, taken)
-        return RangeReader(batches, taken, self._pool if file.location.remote else None)
+        return RangeReader(batches, taken, self._pool)
 
 
 class _Cursor:

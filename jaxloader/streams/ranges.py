@@ -17,7 +17,7 @@ from bisect import bisect_left
 from collections import OrderedDict
 from collections.abc import Iterator, Sequence
 from concurrent.futures import Executor
-from typing import Any, NamedTuple
+from typing import IO, Any, NamedTuple, cast
 
 import numpy as np
 
@@ -79,7 +79,9 @@ class FooterCache:
 
     def open(self, location: Location, stream: FileStream) -> Any:
         """Returns a `pyarrow.parquet.ParquetFile` that reads from `stream`."""
-        table = parquet_reader.open_parquet(stream, str(location), self._footers.get(location))
+        table = parquet_reader.open_parquet(
+            cast(IO[bytes], stream), str(location), self._footers.get(location)
+        )
         with self._lock:
             if self._footers.pop(location, None) is None:
                 self._bytes += table.metadata.serialized_size
@@ -146,7 +148,7 @@ class RecordFile:
                     self._index_row_groups()
                 else:
                     self._layout = Layout.JSON_LINES if self._is_json_lines(head) else Layout.SEQUENTIAL
-            return self._layout
+            return cast(Layout, self._layout)
 
     def _sequential_batches(self) -> Iterator[LocatedBatch]:
         with io.BufferedReader(FileStream(self._opened()), min(self.size, _READ_BYTES)) as stream:
@@ -226,7 +228,7 @@ class RecordFile:
                 continue
             stream = _PreloadingStream(self._opened())
             table = self._footers.open(self.location, stream)
-            if self.location.remote:
+            if self._opened().remote:
                 stream.preload(*_byte_span(table.metadata.row_group(index)))
             first_row = self._first_rows[index]
             for batch in parquet_reader.row_group_batches(table, name, index, first_row, (), _BATCH_BYTES):

@@ -33,7 +33,7 @@ class StreamSchema:
     def check(self, chunk: Source) -> None:
         """Raises `DataError` unless the rows of `chunk` can share a batch with those of the first chunk."""
         first, rows = schema_of(self._first), schema_of(chunk)
-        differences = {
+        differences: dict[str, Sequence[object]] = {
             "kind of rows": [_KINDS[sides(each)[0]] for each in (rows, first)],
             "context_len": [width(rows), width(first)],
             "columns": [sorted(chunk.columns), sorted(self._first.columns)],

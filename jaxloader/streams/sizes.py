@@ -1,6 +1,7 @@
 """The size of a record, which is counted from its values. docs/reference/streams.md specifies it."""
 
 import itertools
+import operator
 from collections.abc import Iterable, Sequence
 from typing import Any
 
@@ -12,15 +13,15 @@ _NUMBERS = {int, float, bool, type(None)}
 
 def record_sizes(records: Sequence[Any]) -> Iterable[int]:
     """Returns the `value_size` of each record. It works a field at a time, which is several times as fast."""
-    if set(map(type, records)) != {dict} or len(set(map(len, records))) != 1:
+    if set(map(type, records)) != {dict} or set(map(len, records)) != {len(keys := set().union(*records))}:
         return map(value_size, records)
-    fields = list(zip(*map(dict.values, records), strict=True))
-    sizes = [itertools.repeat(VALUE_BYTES * (1 + len(fields)), len(records))]
-    for values in fields:
+    sizes: list[Iterable[int]] = [itertools.repeat(VALUE_BYTES * (1 + len(keys)), len(records))]
+    for key in keys:
+        values = list(map(operator.itemgetter(key), records))
         if (types := set(map(type, values))) == {str}:
             sizes.append(map(len, values if all(map(str.isascii, values)) else map(str.encode, values)))
         elif not types <= _NUMBERS:
-            sizes.append(value_size(value) - VALUE_BYTES for value in values)
+            sizes.append([value_size(value) - VALUE_BYTES for value in values])
     return map(sum, zip(*sizes, strict=True))
 
 

@@ -197,8 +197,8 @@ class StreamSource:
                 return self._difference(start, before, now)
             for old, new in zip(saved.chunks, self._counted, strict=False):
                 if old != new:
-                    before, now = ({"number of rows": c.rows, "start": c.start.bookmark} for c in (old, new))
-                    return self._difference(old.start, before, now)
+                    counts = ({"number of rows": c.rows, "start": c.start.bookmark} for c in (old, new))
+                    return self._difference(old.start, *counts)
             if last >= len(self._counted):
                 self._counted, self._next_start = saved.chunks, chunk.next_start
             self._keep(last, chunk)

@@ -189,6 +189,9 @@ class RecordFile:
         for index in [index for index, record in enumerate(records) if type(record) is DataError]:
             problem = str(records[index]).removeprefix(str(table.place(index)))
             records[index] = DataError(f"{RecordLocation(*locations[index])}{problem}")
+            records[index].add_note(
+                f"The file was read from the middle, so its lines are counted from byte {offset}."
+            )
         yield LocatedBatch(records, locations)
 
     def _lines_in(self, start: int, stop: int) -> tuple[int, bytes]:

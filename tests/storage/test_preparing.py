@@ -54,7 +54,7 @@ def objects(bucket, url):
 def test_from_bucket_to_bucket_gives_the_bytes_of_a_local_run(bucket, source, tmp_path, pattern, monkeypatch):
     url = bucket.url
     if pattern:  # Large files are read by range, and sent from disk.
-        monkeypatch.setattr("jaxloader.prepare.inputs._FETCHED_WHOLE", 0)
+        monkeypatch.setattr("jaxloader.prepare.inputs._PREFETCH_BYTES", 0)
         monkeypatch.setattr(urls, "BUFFER_BYTES", 3000)
     bucket.filesystem.put(f"{source}/", f"{url}/in", recursive=True)
     run = functools.partial(

@@ -97,6 +97,3 @@ def schema_of(source: Source, columns: Sequence[str] = ()) -> Rows:
 def column_values(column: Any) -> Iterable[np.ndarray]:
     """Returns the values of one of `Source.columns` as flat arrays, without loading a per-token column whole."""
     return [column] if isinstance(column, np.ndarray) else column.scan()
-
-
-form_of = schema_of  # FORWARDER

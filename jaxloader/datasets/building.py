@@ -138,33 +138,60 @@ def _encoded_chunks(
             yield from _in_workers(records, encoder, pool, workers)
         return
     count = workers or min(thread_limit() or cores(), _MAX_DEFAULT_WORKERS)
-    with contextlib.ExitStack() as stack:
-        pool: ProcessPool | None = None
-        ready: Future | None = None
+    # Records that hold ids have 8 bytes of content for each token, and need no tokenizer.
+    chunk_size = _CHUNK_CHARACTERS * (1 if encoder.recipe.tokenizer else 4)
+    with contextlib.closing(_DeferredWorkers(encoder, count, total)) as deferred:
 
         def read_until_workers_are_ready() -> Iterator[Chunk]:
-            nonlocal pool, ready
-            started, done, undecided = time.monotonic(), 0, count > 1
-            # Records that hold ids have 8 bytes of content a token, and need no tokenizer.
-            size = _CHUNK_CHARACTERS * (1 if encoder.recipe.tokenizer else 4)
-            while not (ready and ready.done() and not ready.exception()):
-                chunk = encoder.read(records, size)
+            while not deferred.ready:
+                chunk = encoder.read(records, chunk_size)
+                deferred.count_records(chunk.report.records)
                 if chunk.report.records or chunk.failure:
                     yield chunk
                 if chunk.failure or not chunk.report.records:
                     return
-                done += chunk.report.records
-                if undecided and _is_worth_workers(time.monotonic() - started, done, total):
-                    undecided = False
-                    if _may_use_workers(encoder.recipe):
-                        # Nobody asked for workers, so if they cannot start, this process goes on alone.
-                        with contextlib.suppress(OSError, TypeError):
-                            pool = stack.enter_context(_start_workers(encoder, count))
-                            ready = pool.submit(bool)
 
         yield from _in_this_process(read_until_workers_are_ready(), encoder)
-        if pool:
-            yield from _in_workers(records, encoder, pool, count)
+        if deferred.pool and deferred.ready:
+            yield from _in_workers(records, encoder, deferred.pool, count)
+
+
+class _DeferredWorkers:
+    """Watches a build's progress, and starts `count` workers if enough work remains to pay for starting them."""
+
+    def __init__(self, encoder: ChunkEncoder, count: int, total: int | None) -> None:
+        self._encoder, self._count, self._total = encoder, count, total
+        self._started, self._done, self._decided = time.monotonic(), 0, count == 1
+        self.pool: ProcessPool | None = None
+        self._first_reply: Future | None = None
+
+    @property
+    def ready(self) -> bool:
+        """Whether a worker has loaded the template and the tokenizer."""
+        reply = self._first_reply
+        return reply is not None and reply.done() and not reply.exception()
+
+    def count_records(self, records: int) -> None:
+        """Notes that this process has read some more records."""
+        self._done += records
+        if self._decided or not records:
+            return
+        if not _is_worth_workers(time.monotonic() - self._started, self._done, self._total):
+            return
+        self._decided = True
+        if _may_use_workers(self._encoder.recipe):
+            # Nobody asked for workers, so if they cannot start, this process goes on alone.
+            with contextlib.suppress(OSError, TypeError):
+                self.pool = _start_workers(self._encoder, self._count)
+                self._first_reply = self.pool.submit(_warm_up)
+
+    def close(self) -> None:
+        if self.pool:
+            self.pool.close()
+
+
+def _warm_up(encoder: ChunkEncoder) -> None:
+    """Does nothing. A worker runs it only once it has unpickled the encoder."""
 
 
 def _is_worth_workers(seconds: float, done: int, total: int | None) -> bool:
@@ -248,6 +275,3 @@ def _encode_in_worker(encoder: ChunkEncoder, pickled: list[bytes]) -> Chunk:
     return encoder.encode(
         encoder.read((raw, RecordLocation(*place)) for raw, place in map(pickle.loads, pickled))
     )
-
-
-Peeked = RecordReader  # FORWARDER

@@ -225,8 +225,3 @@ def pad_rows(rows: Rows, count: int, pad_id: int) -> Rows:
     for name, column in rows.items():
         longer[name][: len(column)] = column
     return longer | {f"{side}pad": np.full(count, pad_id, np.int32) for side in sides(rows)}
-
-
-common_form = common_schema  # FORWARDER
-conformed = conform  # FORWARDER
-filled = pad_rows  # FORWARDER

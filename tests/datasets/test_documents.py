@@ -139,6 +139,7 @@ def test_joined_examples_keep_their_files_lines_and_stop_ids(tmp_path):
         )
 
 
+@pytest.mark.filterwarnings("ignore:The labels of")
 def test_labels_that_are_not_the_ids_survive_joining_and_packing():
     plain = jl.ExampleDataset([{"input_ids": [1, 2, 3]}], 4)
     odd = jl.ExampleDataset([{"input_ids": [4, 5, 0], "labels": [9, -100, 2**31 - 1]}], 4)

@@ -1,2 +1,0 @@
-# ruff: noqa  # FORWARDER
-from jaxloader.datasets.checks import check_dataset

@@ -17,8 +17,9 @@ from typing import Any
 
 from jaxloader.extras import require
 from jaxloader.prepare.inputs import Part
-from jaxloader.prepare.pipeline import PartResult, Pipeline, Workers, write_part
+from jaxloader.prepare.pipeline import Pipeline, Workers
 from jaxloader.prepare.tasks import Settings, Task, TaskResult, run_task
+from jaxloader.prepare.writing import PartResult, write_part
 from jaxloader.processes import THREADS_VARIABLE
 from jaxloader.storage.locks import Lock
 

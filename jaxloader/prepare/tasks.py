@@ -152,7 +152,7 @@ def _encode(documents: Documents, settings: Settings, warnings: dict[str, str]) 
         ids, lengths = _encode_pieces([piece], _describe_origin(documents, 0), encoder, warnings)
     else:
         ids, lengths = _encode_documents(documents, encoder, warnings)
-    if encoder.foreign and ids.max(initial=0) > np.iinfo(settings.dtype).max:
+    if encoder.is_user_object and ids.max(initial=0) > np.iinfo(settings.dtype).max:
         raise DataError(
             f"{encoder.name} gave the id {ids.max():,}, but says that its vocab_size is "
             f"{encoder.engine.size:,}. Set vocab_size to one more than its largest id."

@@ -29,18 +29,15 @@ from jaxloader.prepare.inputs import Part, group_into_parts, list_inputs, paths_
 from jaxloader.prepare.pipeline import (
     NAMED_BAD_RECORDS,
     Limit,
-    PartResult,
     Pipeline,
     Workers,
     part_results,
-    shard_hashes,
     with_typed_columns,
-    write_part,
-    write_parts_in_order,
 )
 from jaxloader.prepare.separators import MAX_SEPARATOR
 from jaxloader.prepare.tasks import Settings
 from jaxloader.prepare.verification import check_files
+from jaxloader.prepare.writing import PartResult, shard_hashes, write_part, write_parts_in_order
 from jaxloader.storage.discovery import StorageOptions, locate_output_folder
 from jaxloader.storage.locations import Location
 from jaxloader.storage.locks import Lock

@@ -21,7 +21,7 @@ LARGE_INPUT = 1 << 27
 
 def uses_processes(settings: Settings, count: int | None, size: int) -> bool:
     """Returns whether `size` bytes of input are encoded in processes. A user's own tokenizer object never is."""
-    return (count or cores()) > MOST_THREADS and size >= LARGE_INPUT and not settings.encoder.foreign
+    return (count or cores()) > MOST_THREADS and size >= LARGE_INPUT and not settings.encoder.is_user_object
 
 
 def concurrent_parts(settings: Settings, count: int | None, size: int) -> int:

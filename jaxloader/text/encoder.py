@@ -24,7 +24,7 @@ class Encoder:
 
     def __init__(self, engine: Engine, name: str, declared: TokenizerConfig, eos: int | str | None) -> None:
         self.engine, self.name, self.declared = engine, name, declared
-        self.foreign = isinstance(engine, ObjectEngine)
+        self.is_user_object = isinstance(engine, ObjectEngine)
         """Whether it calls a user's own object, whose vocabulary cannot be read."""
         self.eos_id = self._chosen_end(eos) if eos is not None else self._declared_end()
         self.bos_id = self._declared_id("bos_token", declared.bos_ids)
@@ -114,13 +114,13 @@ class Encoder:
     @functools.cached_property
     def content_hash(self) -> str:
         """A cache key: a hash of everything that affects ids and rows, for any version of the library."""
-        if self.foreign:
+        if self.is_user_object:
             raise ValueError(
                 f"cache_dir cannot tell when {self.name} changes, because it is only an object with an encode method. "
                 "Load the tokenizer from its files, or do not pass cache_dir."
             )
         declared = dataclasses.asdict(self.declared)
-        facts = [
+        parts = [
             self.engine.canonical_hash(),
             self.specials,
             self.eos_id,
@@ -128,7 +128,7 @@ class Encoder:
             self.start_id,
             declared,
         ]
-        return _hash(json.dumps(facts, sort_keys=True).encode())
+        return _hash(json.dumps(parts, sort_keys=True).encode())
 
     def _continuations(self, prompts: Sequence[str], texts: Sequence[str]) -> np.ndarray:
         """Returns which texts must be encoded without a space before them."""
@@ -167,7 +167,7 @@ class Encoder:
                 "vocabulary. Pass eos= to choose the end token."
             )
         found = self._declared_id("eos_token", self.declared.eos_ids)
-        if found is None and not self.foreign and set(self.engine.specials) <= {END_OF_TEXT}:
+        if found is None and not self.is_user_object and set(self.engine.specials) <= {END_OF_TEXT}:
             return self.token_id(END_OF_TEXT)
         return found
 

@@ -79,15 +79,23 @@ def test_the_bytes_are_those_of_one_machine_and_warnings_come_back(cluster, sour
     assert contents(tmp_path / "ray") == contents(tmp_path / "local")
 
 
+def test_a_cluster_stops_at_max_tokens_where_one_machine_does(cluster, source, tmp_path):
+    arguments = ("--tokenizer", "bytes", "--out", tmp_path / "ray", "--max-tokens", "1e5")
+    _, errors, status = on_cluster(cluster, source, *arguments)
+    assert status == 0, errors
+    jl.tokenize(source, "bytes", tmp_path / "local", max_tokens=100_000)
+    assert contents(tmp_path / "ray") == contents(tmp_path / "local")
+
+
 # The first process to encode the marked record, and the first to read past a finished shard, each say who
-# they are and hang. Only a reader encodes the leads of a text file, of 192 characters.
+# they are and hang. Only a reader encodes the contexts of a text file, of 192 characters.
 HANGING = """
 import os, pathlib, time
 class Hanging:
     vocab_size, eos_id, notes = 257, 256, pathlib.Path(__file__).parent
     def encode(self, text):
-        lead = len(text) == 192 and "long one" in text
-        role = "encoder" if text == "hang here" else "reader" if lead else None
+        is_context = len(text) == 192 and "long one" in text
+        role = "encoder" if text == "hang here" else "reader" if is_context else None
         if role and not (self.notes / role).exists() and any(self.notes.glob("ray/*.receipt-*")):
             (self.notes / "draft").write_text(str(os.getpid()))
             (self.notes / "draft").rename(self.notes / role)

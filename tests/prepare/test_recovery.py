@@ -9,7 +9,7 @@ import pytest
 
 import jaxloader as jl
 from jaxloader.corpus.writer import ShardWriter
-from jaxloader.prepare import pipeline
+from jaxloader.prepare import writing
 from jaxloader.storage import atomic_write, locks
 from jaxloader.storage.discovery import locate
 from tests.prepare.support import (
@@ -137,7 +137,7 @@ def test_after_a_full_disk_the_same_command_goes_on(source, out):
 
 @pytest.mark.parametrize("threads", [1, 4])
 def test_a_disk_that_fills_at_any_write_loses_nothing(tmp_path, monkeypatch, threads):
-    monkeypatch.setattr(pipeline, "PUBLISH_THREADS", threads)
+    monkeypatch.setattr(writing, "PUBLISH_THREADS", threads)
     source = write(tmp_path / "a.jsonl", as_jsonl(["one", "two"]))
     expected, publish = fresh(source, shard_size=1), atomic_write.publish
     for room in range(

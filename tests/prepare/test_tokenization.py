@@ -312,7 +312,7 @@ def test_another_field_can_be_chosen_and_a_wrong_one_lists_the_fields(tmp_path):
         ({"inputs": []}, ValueError, "inputs is empty"),
         ({"inputs": [np.int64(3)]}, TypeError, "expected to be a path"),
         ({"inputs": "pipe"}, jl.DataError, "pipe is a pipe"),
-        ({"out": "a.txt"}, NotADirectoryError, "a.txt is a file"),
+        ({"out": "a.txt"}, NotADirectoryError, "a.txt must be a folder"),
         ({"out": ""}, ValueError, "path is empty"),
         ({"workers": 0}, ValueError, "workers must be"),
         ({"shard_size": 1.5}, TypeError, "shard_size must be an integer"),

@@ -82,9 +82,10 @@ def _space_needed(examples: Examples, sizes: np.ndarray) -> np.ndarray:
 
 def _arrange(lengths: np.ndarray, width: int) -> tuple[np.ndarray, np.ndarray]:
     """Returns the examples' indices, row after row, and where each row begins and ends among them."""
-    order = _stable_argsort(width - lengths)
     rows = _best_fit(np.sort(lengths)[::-1], width)
-    return order[_stable_argsort(rows)], bounds_of(np.bincount(rows))
+    bounds, by_row = bounds_of(np.bincount(rows)), _stable_argsort(rows)
+    del rows  # Memory use peaks in the next line.
+    return _stable_argsort(width - lengths)[by_row], bounds
 
 
 def _stable_argsort(keys: np.ndarray) -> np.ndarray:

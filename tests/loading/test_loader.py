@@ -312,7 +312,7 @@ def test_find_refuses_what_is_never_drawn():
         ({"data": "tokens.bin"}, TypeError, "load_tokens"),
         ({"data": jl.split(np.arange(9), 0.5)[0]}, TypeError, "TokenDataset"),
         ({"data": {"train": [1], "test": [2]}}, TypeError, "one of its datasets"),
-        ({"data": grain.MapDataset.range(3).repeat()}, ValueError, "repeats for ever"),
+        ({"data": grain.MapDataset.range(3).repeat()}, ValueError, "repeats forever"),
         ({"batch_size": 0}, ValueError, "batch_size must be"),
         ({"batch_size": {0: 4}}, TypeError, r"pass stages\("),
         ({"batch_size": jl.stages({0: 4, 9: 0})}, ValueError, "batch_size must be"),

@@ -121,7 +121,9 @@ def _our_rate(data: jl.TokenDataset, path: Path) -> Callable[[], float]:
 
 def run(report: Report, scratch: Path) -> None:
     if not importlib.util.find_spec("levanter"):
-        return report.skip("Levanter", "it needs an environment of its own, which `make bench` makes")
+        return report.skip(
+            "Levanter", "it needs an environment of its own, which `make bench-levanter` makes"
+        )
     sys.addaudithook(_refuse_the_network)
     logging.getLogger("levanter.data.loader").setLevel(logging.ERROR)  # It warns of each wait.
     print(f"  marin-levanter {version('marin-levanter')}")

@@ -36,8 +36,9 @@ from jaxloader.loading.state import RunInfo
 from jaxloader.sampling.blocks import BlockOrder
 from jaxloader.sampling.plan import FILLER, Draw, Plan
 from jaxloader.sampling.samplers import order_of
+from jaxloader.streams.read_ahead import ReadAhead
 from jaxloader.streams.schema import changes_batches
-from jaxloader.streams.source import ChunkFailure, ReadAhead
+from jaxloader.streams.source import ChunkFailure
 from jaxloader.streams.stream import open_stream
 
 if TYPE_CHECKING:

@@ -341,6 +341,16 @@ def test_the_next_chunk_is_built_while_one_is_drawn_from():
     assert built[1].wait(60) and not built[2].is_set()
 
 
+def test_the_thread_that_builds_chunks_ends_with_its_iterator():
+    before = set(threading.enumerate())
+    with iter(jl.DataLoader(jl.stream(tens, one_row_each), 8)) as batches:
+        next(batches)
+        builders = [each for each in set(threading.enumerate()) - before if each.name == "jaxloader stream"]
+    assert len(builders) == 1
+    builders[0].join(60)
+    assert not builders[0].is_alive()
+
+
 def test_without_prefetch_every_chunk_is_built_by_the_caller():
     threads = set()
     data = jl.stream(tens, lambda records: threads.add(threading.current_thread()) or one_row_each(records))

@@ -27,6 +27,7 @@ TOKENS = 2 * 10**9
 BATCH_SIZE, CONTEXT_LEN = 64, 1024
 READ_SECONDS, STEP_SECONDS = 0.04, 0.25
 STEPS = 40
+START_STEPS = 8  # During these, the loader is still getting ahead.
 
 
 def run(report: Report, scratch: Path) -> None:
@@ -85,6 +86,8 @@ def report_waits(
         waits.append(seconds(partial(next, batches)))
     report.figure(f"{label}: longest hold during a step", max(delays) * 1e3, "ms", at_most=at_most)
     report.figure(f"{label}: longest wait in next", max(waits) * 1e3, "ms", at_most=at_most)
+    if later := waits[START_STEPS:]:
+        report.figure(f"{label}: the same, after step {START_STEPS}", max(later) * 1e3, "ms", at_most=at_most)
 
 
 def memmap_batches(path: Path) -> Iterator[Any]:

@@ -36,14 +36,12 @@ bench: $(VENV)/.has-bench
 bench-text: $(VENV)/.has-bench
 	$(MAKE) $(VENV)-text/.has-all VENV=$(VENV)-text
 	$(VENV)-text/bin/pip install --quiet datasets
-	PEER_PYTHON=$(BIN)/python $(VENV)-text/bin/python tools/benchmark.py tokenizing instructions caching
+	PEER_PYTHON=$(BIN)/python $(VENV)-text/bin/python tools/benchmark.py tokenizing streams instructions chat_workers caching
 
-bench-levanter:
-	$(MAKE) $(VENV)-levanter/bin/pip VENV=$(VENV)-levanter
-	$(VENV)-levanter/bin/pip install --quiet --editable . marin-levanter==0.2.227.dev40316220070
+bench-levanter: $(VENV)-levanter/.has-trainer
 	$(VENV)-levanter/bin/python tools/benchmark.py levanter
 
--include tools/trainers/trainers.mk
+include tools/trainers/trainers.mk
 
 $(VENV)/.has-%: pyproject.toml | $(BIN)/pip
 	$(BIN)/pip install --quiet --editable ".[$*]"

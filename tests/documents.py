@@ -1,4 +1,4 @@
-"""Documents as plain lists, which tests hold stores and example datasets to."""
+"""Documents as plain lists, which tests hold stores and fine-tuning datasets to."""
 
 from functools import partial
 from typing import NamedTuple

@@ -37,6 +37,9 @@ def test_every_released_call_still_fits():
     for name, then in pinned("interface"):
         now = interface[name]
         if then is not None:
+            # A required argument may gain a default.
+            bare = [[kind, text.partition("=")[0]] for kind, text in now]
+            now = [old if old in then else new for old, new in zip(bare, now, strict=True)]
             positional = [parameter for parameter in then if parameter[0] != "KEYWORD_ONLY"]
             assert now[: len(positional)] == positional and all(old in now for old in then), name
             assert all("=" in new[1] for new in now if new not in then), f"{name} has a new required argument"

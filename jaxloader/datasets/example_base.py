@@ -248,7 +248,7 @@ def concat(datasets: Iterable[UnpackedDataset]) -> JoinedDataset:
     [[1], [2], [2]]
     """
     if isinstance(datasets, dict) or not isinstance(datasets, Iterable):
-        raise TypeError(f"concat takes a list of example datasets, not {type(datasets).__name__}.")
+        raise TypeError(f"concat takes a list of fine-tuning datasets, not {type(datasets).__name__}.")
     parts = [_examples_of(number, dataset) for number, dataset in enumerate(datasets)]
     if not parts:
         raise ValueError("concat needs at least one dataset.")
@@ -271,7 +271,7 @@ def _examples_of(number: int, dataset: object) -> Examples:
     if isinstance(dataset, UnpackedDataset) and isinstance(source := source_of(dataset), Examples):
         return source
     raise TypeError(
-        f"concat takes example datasets, but item {number} is a {type(dataset).__name__}. Concatenate before you "
+        f"concat takes fine-tuning datasets, but item {number} is a {type(dataset).__name__}. Concatenate before you "
         "pack, wrap a corpus in ExampleDataset, and combine other datasets with mix."
     )
 

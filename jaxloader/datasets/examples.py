@@ -67,8 +67,9 @@ class Stats:
     fill: float
     """The fraction of all positions that is not padding."""
 
-    def per_row(self) -> RowTokens:
-        return RowTokens(self.tokens / max(self.rows, 1), self.learned_tokens / max(self.rows, 1))
+
+def tokens_per_row(stats: Stats) -> RowTokens:
+    return RowTokens(stats.tokens / max(stats.rows, 1), stats.learned_tokens / max(stats.rows, 1))
 
 
 class RecordCounts(NamedTuple):
@@ -235,7 +236,7 @@ class Examples:
         )
 
     def row_tokens(self) -> RowTokens:
-        return self.stats.per_row()
+        return tokens_per_row(self.stats)
 
     def fingerprint(self) -> Fingerprint:
         return self.fingerprint_with(self.content_hash, packed=False)

@@ -19,7 +19,15 @@ from jaxloader.corpus.ragged import bounds_of, fetch_if_remote, ranges, rows_wit
 from jaxloader.corpus.store import Selection
 from jaxloader.datasets.base import Fingerprint, RowTokens, source_of
 from jaxloader.datasets.example_base import ExampleDatasetBase
-from jaxloader.datasets.examples import SCAN_TOKENS, Examples, Stats, checked_ids, input_counts, label_columns
+from jaxloader.datasets.examples import (
+    SCAN_TOKENS,
+    Examples,
+    Stats,
+    checked_ids,
+    input_counts,
+    label_columns,
+    tokens_per_row,
+)
 from jaxloader.datasets.rows import Rows, bits_at, named, widen
 from jaxloader.spans import Span
 
@@ -310,7 +318,7 @@ class PackedRows:
         return dataclasses.replace(stats, rows=len(self), fill=stats.tokens / max(1, positions))
 
     def row_tokens(self) -> RowTokens:
-        return self.stats.per_row()
+        return tokens_per_row(self.stats)
 
     def fingerprint(self) -> Fingerprint:
         return self.examples.fingerprint_with(self._content_hash, packed=True)

@@ -150,7 +150,7 @@ def test_labels_that_are_not_the_ids_survive_joining_and_packing():
     ("parts", "error", "cause"),
     [
         (lambda a: [], ValueError, "at least one"),
-        (lambda a: a, TypeError, "list of example datasets"),
+        (lambda a: a, TypeError, "list of fine-tuning datasets"),
         (lambda a: [a, jl.pack(a)], TypeError, "item 1 is a PackedDataset"),
         (lambda a: [a, jl.TokenDataset(range(99), 64)], TypeError, "mix"),
         (lambda a: [a, jl.PreferenceDataset([PAIR], "bytes", 64)], TypeError, "Pairs join only pairs"),

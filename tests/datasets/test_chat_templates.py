@@ -6,6 +6,7 @@ import importlib.util
 import itertools
 import json
 import re
+from unittest import mock
 
 import jinja2
 import jinja2.ext
@@ -160,8 +161,9 @@ def _rendering(name, arguments):
     try:
         if not HAS_TRANSFORMERS:
             return compiled(name).render(messages=messages, tools=tools, **variables)
-        options = {"chat_template": trl_templates()[name], "tokenize": False, "strftime_now": DAY.strftime}
-        return transformers_tokenizer().apply_chat_template(messages, tools, **options, **variables)
+        options = {"chat_template": trl_templates()[name], "tokenize": False}
+        with mock.patch("transformers.utils.chat_template_utils.datetime", mock.Mock(now=lambda: DAY)):
+            return transformers_tokenizer().apply_chat_template(messages, tools, **options, **variables)
     except (jinja2.TemplateError, TypeError, AttributeError):
         return None
 
@@ -247,7 +249,9 @@ def records_for(name):
     ]
     records.append({"messages": calling_chat("REMARK", as_text)})
     records.append({"messages": agent, "tools": [{"type": "function", "function": TOOL}]})
-    return [record for record in records if rendering(name, **record) is not None]
+    taken = [record for record in records if rendering(name, **record) is not None]
+    assert taken[:3] == records[:3]
+    return taken
 
 
 def turns_of(records):

@@ -131,6 +131,3 @@ def _is_alive(lease: Location) -> bool:
         if (now := lease.read()) != first:
             return now is not None
     return False
-
-
-NOTICE = UNFINISHED_NOTICE  # FORWARDER

@@ -269,7 +269,7 @@ def test_a_file_that_changes_during_the_run_is_noticed(source, out, texts):
 def test_the_same_call_leaves_a_finished_corpus_as_it_is(source, out):
     first = run(source, out)
     dates = {path: path.stat().st_mtime_ns for path in out.iterdir()}
-    write(out / "UNFINISHED", locks.NOTICE)  # As if it had been killed just after the manifest.
+    write(out / "UNFINISHED", locks.UNFINISHED_NOTICE)  # As if it had been killed just after the manifest.
     write(out / "UNFINISHED.receipt-00000.json", "{}")
     again = run(source, out)
     assert (again.tokens, again.reused) == (first.tokens, first.shards)

@@ -40,7 +40,7 @@ def shard_key(settings: Settings) -> str:
 def part_key(settings: Settings, part: Part) -> str:
     """Identifies a part's files and the options, so that a finished part does not have to be read again."""
     files = [(file.name, file.size, file.version or secrets.token_hex(8)) for file in part.files]
-    inputs = [shard_key(settings), settings.field, settings.shard_size, files, *settings.keep]
+    inputs: list[object] = [shard_key(settings), settings.field, settings.shard_size, files, *settings.keep]
     if settings.separator is not None:
         inputs.append({"separator": settings.separator})
     return hashlib.sha256(json.dumps(inputs).encode()).hexdigest()

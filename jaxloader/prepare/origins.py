@@ -51,10 +51,13 @@ class OriginTable(Sequence[Origins]):
 
     def __getitem__(self, run: Any) -> Any:
         index, number, count = self.runs[run].tolist()
-        return Origins(*self.sources[index], number, count)
+        file, unit = self.sources[index]
+        return Origins(file, unit, number, count)
 
     def __iter__(self) -> Iterator[Origins]:
-        return (Origins(*self.sources[index], number, count) for index, number, count in self.runs.tolist())
+        for index, number, count in self.runs.tolist():
+            file, unit = self.sources[index]
+            yield Origins(file, unit, number, count)
 
     def describe(self, document: int) -> str:
         """Returns the origin of one document, as `explain` shows it."""

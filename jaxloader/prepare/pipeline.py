@@ -108,8 +108,12 @@ def _run_tasks(
 
 def _read_in_background(tasks: Iterator[tuple[Task, int]]) -> Iterator[tuple[Task, int]]:
     context = contextvars.copy_context()  # For the settings of `warn`.
+
+    def read() -> tuple[Task, int] | None:
+        return context.run(lambda: next(tasks, None))
+
     with ThreadPoolExecutor(1, "jaxloader-read") as reader:
-        coming = ahead((reader.submit(context.run, next, tasks, None) for _ in itertools.count()), 2)
+        coming = ahead((reader.submit(read) for _ in itertools.count()), 2)
         while item := next(coming).result():
             yield item
 

@@ -8,8 +8,8 @@ import numpy as np
 from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec
 
 import jaxloader as jl
-from jaxloader.corpus.arrays import array_shard
-from jaxloader.corpus.shards import Index
+from jaxloader.corpus.corpus import array_shard
+from jaxloader.corpus.shards import ShardIndex
 from jaxloader.loading import pipeline
 
 
@@ -33,7 +33,7 @@ def corpus_of(documents, mask=None, dtype=np.uint16):
     ids = array_shard(np.array([token for document in documents for token in document], dtype))
     ends = array_shard(np.cumsum([len(document) for document in documents])).tokens
     mask = None if mask is None else array_shard(np.array(mask, np.uint8)).tokens
-    return jl.Corpus([ids._replace(documents=Index(ends), mask=mask)])
+    return jl.Corpus([ids._replace(documents=ShardIndex(ends), mask=mask)])
 
 
 @contextlib.contextmanager

@@ -50,7 +50,11 @@ def loaders() -> dict[str, Callable[..., jl.DataLoader]]:
     pairs = [
         {"prompt": f"{n} + 1 = ", "chosen": str(n + 1), "rejected": "?" * (1 + n % 9)} for n in range(99)
     ]
-    text = {"tokenizer": "bytes", "context_len": CONTEXT, "template": lambda record: record.instruction}
+    text: dict[str, Any] = {
+        "tokenizer": "bytes",
+        "context_len": CONTEXT,
+        "template": lambda record: record.instruction,
+    }
     mixture = jl.mix({"wide": wide, "packed": jl.pack(examples)}, {"wide": 2, "packed": 1})
     images = [{"image": rng.random((CONTEXT, 3), np.float32), "label": n} for n in range(99)]
 
@@ -105,7 +109,8 @@ def matmul_step(width: int) -> tuple[Callable[..., jax.Array], jax.Array]:
 
 def is_same(batch: Any, expected: Any) -> bool:
     """Whether each shard that this process holds equals the same part of the NumPy batch."""
-    return jax.tree.structure(batch) == jax.tree.structure(expected) and all(
+    structures = {jax.tree.structure(batch), jax.tree.structure(expected)}
+    return len(structures) == 1 and all(
         leaf.shape == whole.shape and np.array_equal(shard.data, whole[shard.index].astype(leaf.dtype))
         for leaf, whole in zip(jax.tree.leaves(batch), jax.tree.leaves(expected), strict=True)
         for shard in leaf.addressable_shards

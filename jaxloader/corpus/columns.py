@@ -215,10 +215,3 @@ def as_column(values: ArrayLike, name: str) -> np.ndarray:
     raise TypeError(
         f"The column {name!r} must hold numbers of up to 64 bits, booleans or text, not {array.dtype}."
     )
-
-
-taken = take_columns  # FORWARDER
-joined = concat_columns  # FORWARDER
-extended = add_columns  # FORWARDER
-kept_names = parse_keep  # FORWARDER
-column_of = as_column  # FORWARDER

@@ -287,7 +287,3 @@ def _mapped_extent(array: np.ndarray) -> Extent | None:
         np.array_equal(extent.read(s, s + count), array[s : s + count]) for s in starts
     )
     return extent if same else None
-
-
-documents_of = store_with_documents  # FORWARDER
-chosen = selected_indices  # FORWARDER

@@ -213,6 +213,3 @@ class DocumentIndex:
         falling, outside = rows[:, 1:] < rows[:, :-1], (rows[:, 0] < 0) | (rows[:, -1] > limits)
         if falling.any() or outside.any():
             raise unsorted_ends_error(self._files[shards[(falling.any(axis=1) | outside).argmax()]])
-
-
-MOST_HELD_REMOTE = MAX_REMOTE_ENDS_IN_MEMORY  # FORWARDER

@@ -171,6 +171,3 @@ def parse_manifest(data: bytes, where: str) -> Manifest:
 
 def _damaged(where: str, cause: str) -> DataError:
     return DataError(f"{where} is damaged: {cause}. {REPAIR_ADVICE}.")
-
-
-TokenizerFacts = TokenizerInfo  # FORWARDER

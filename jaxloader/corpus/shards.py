@@ -113,6 +113,3 @@ def join_shards(parts: Sequence[JoinedShards]) -> tuple[JoinedShards, list[int]]
     shards = [shard for part in distinct for shard in part.shards]
     numbers = [number for part in distinct for number in part.first_documents]
     return JoinedShards(shards, numbers), [firsts[part] for part in parts]
-
-
-Index = ShardIndex  # FORWARDER

@@ -111,9 +111,9 @@ class Location:
         try:
             status = os.stat(self.path)
         except (FileNotFoundError, NotADirectoryError):
-            raise self._not_found() from None
+            raise self.not_found_error() from None
         if stat.S_ISDIR(status.st_mode):
-            raise self._not_found()
+            raise self.not_found_error()
         if not stat.S_ISREG(status.st_mode):
             raise DataError(
                 f"{self.path} is a pipe or a device, which cannot be read twice. Save it to a file."
@@ -121,7 +121,7 @@ class Location:
         # No program can set ctime, so it reveals an edit that kept the size and restored the modification time.
         return FileInfo(status.st_size, f"{status.st_mtime_ns} {status.st_ctime_ns}")
 
-    def _not_found(self) -> FileNotFoundError:
+    def not_found_error(self) -> FileNotFoundError:
         return FileNotFoundError(f"There is no file at {self}.")
 
     def is_file(self) -> bool:

@@ -52,7 +52,9 @@ def make_records(chat_count: int = CHATS) -> tuple[list[dict[str, str]], list[di
         for n in range(RECORDS)
     ]
     turns = [("user", 15), ("assistant", 50)] * 3
-    chats = [[{"role": role, "content": text(length, 0.6)} for role, length in turns] for _ in range(chat_count)]
+    chats = [
+        [{"role": role, "content": text(length, 0.6)} for role, length in turns] for _ in range(chat_count)
+    ]
     return records, [{"messages": messages} for messages in chats]
 
 

@@ -214,6 +214,3 @@ FORMAT = Format(
     write,
     ("ends", "mask", "columns"),
 )
-
-
-manifest_in = read_manifest  # FORWARDER

@@ -96,7 +96,7 @@ class RemoteLocation(Location):
         if self.path not in known:
             known[self.path] = self._request_info()
         if (info := known[self.path]) is None:
-            raise self._not_found()
+            raise self.not_found_error()
         return info
 
     def _request_info(self) -> FileInfo | None:
@@ -175,7 +175,7 @@ class RemoteLocation(Location):
         if info is None or (info.version and not self._driver.versioned_reads):
             info = self._request_info()
         if info is None:
-            raise self._not_found()
+            raise self.not_found_error()
         return RemoteFile(self._server.connection, self._address, self.path, info)
 
     def _cached_info(self) -> FileInfo | None:

@@ -1,2 +1,0 @@
-# ruff: noqa  # FORWARDER
-from jaxloader.corpus.corpus import array_shard as array_shard

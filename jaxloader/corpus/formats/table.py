@@ -1,2 +1,0 @@
-# ruff: noqa  # FORWARDER
-from jaxloader.corpus.formats.registry import FORMATS as FORMATS

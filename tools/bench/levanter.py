@@ -9,6 +9,7 @@ import gc
 import importlib.util
 import logging
 import sys
+import threading
 import time
 from collections.abc import Callable
 from importlib.metadata import version
@@ -109,7 +110,12 @@ def _their_rate(data: Any) -> Callable[[], float]:
         start = time.perf_counter()
         for batch in loader:
             jax.block_until_ready(batch)
-        return FETCH * BATCH_SIZE * CONTEXT_LEN / (time.perf_counter() - start) / 1e6
+        seconds = time.perf_counter() - start
+        # Its reading thread outlives the last batch, and aborts the process if the interpreter exits first.
+        for thread in threading.enumerate():
+            if "_fill_queue_with_batches" in thread.name:
+                thread.join(10)
+        return FETCH * BATCH_SIZE * CONTEXT_LEN / seconds / 1e6
 
     return rate
 

@@ -30,3 +30,10 @@ class StateError(ValueError):
     ...     print("seed" in str(error))
     True
     """
+
+
+class RetryStep(Exception):
+    """Private. Carries an `error` that is not the fault of a step's rows, so that the iterator skips no step."""
+
+    def __init__(self, error: Exception) -> None:
+        self.error = error

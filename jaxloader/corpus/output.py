@@ -44,7 +44,7 @@ def describe_origin(file: str, unit: str | None, number: int) -> str:
     return f"{file}{', ' if file else ''}{unit} {number}" if unit else str(file)
 
 
-class Chunk(NamedTuple):
+class TokenChunk(NamedTuple):
     """Some ids, and the documents that end among them. A document may have started in an earlier chunk."""
 
     ids: np.ndarray
@@ -56,21 +56,21 @@ class Chunk(NamedTuple):
     """One number, boolean or text for each document."""
     origins: Sequence[Origins] = ()
 
-    def cut(self, at: int) -> tuple["Chunk", "Chunk"]:
+    def cut(self, at: int) -> tuple["TokenChunk", "TokenChunk"]:
         """Splits the chunk into the first `at` ids, with the documents that end in them, and the rest."""
         closed = 0 if self.ends is None else int(self.ends.searchsorted(at, "right"))
         head = self._part(slice(at), range(closed))
         tail = self._part(slice(at, None), range(closed, 0 if self.ends is None else len(self.ends)))
         return head, tail
 
-    def _part(self, ids: slice, documents: range) -> "Chunk":
+    def _part(self, ids: slice, documents: range) -> "TokenChunk":
         chosen, origins, first = slice(documents.start, documents.stop), [], 0
         for run in self.origins:
             start, stop = max(first, documents.start), min(first + run.count, documents.stop)
             if start < stop:
                 origins.append(run._replace(number=run.number + start - first, count=stop - start))
             first += run.count
-        return Chunk(
+        return TokenChunk(
             self.ids[ids],
             None if self.ends is None else self.ends[chosen] - (ids.start or 0),
             None if self.mask is None else self.mask[ids],

@@ -25,7 +25,7 @@ class Shard(NamedTuple):
     mask: Extent | None = None
     """A `uint8` for each token: 1 if it is learned as a label, and 0 if not. Without it, all are.
 
-    Examples whose labels are not their ids have wider numbers here: see `text.tokenized.marks_of`.
+    Examples whose labels are not their ids have wider numbers here: see `text.tokenized.encode_labels`.
     """
     columns: Mapping[str, Callable[[], np.ndarray]] = {}
     """Each reads a value for every document: numbers, booleans, or text as `np.dtypes.StringDType`."""

@@ -27,7 +27,7 @@ from jaxloader.corpus.manifest import (
     TokenizerInfo,
     parse_manifest,
 )
-from jaxloader.corpus.output import Chunk, GrowingArray, Origins
+from jaxloader.corpus.output import GrowingArray, Origins, TokenChunk
 from jaxloader.errors import DataError
 from jaxloader.storage.atomic_write import PARTIAL_NAME_PATTERN
 from jaxloader.storage.locations import Location
@@ -71,7 +71,7 @@ class ShardWriter(contextlib.ExitStack):
     def tokens(self) -> int:
         return self._ids.length
 
-    def add(self, chunk: Chunk) -> None:
+    def add(self, chunk: TokenChunk) -> None:
         if chunk.ends is not None and len(chunk.ends):
             self._ends.append(chunk.ends + self.tokens)
             self.last_end = int(chunk.ends[-1]) + self.tokens
@@ -181,7 +181,7 @@ def _file_name(part: int, index: int, checksums: Iterable[str], suffix: str) -> 
 
 def write_folder(
     folder: Location,
-    chunks: Iterable[Chunk],
+    chunks: Iterable[TokenChunk],
     *,
     overwrite: bool = False,
     tokenizer: TokenizerInfo | None = None,
@@ -199,7 +199,7 @@ def write_folder(
     return manifest
 
 
-def _write_shards(folder: Location, chunks: Iterable[Chunk]) -> Iterator[tuple[ShardEntry, np.dtype]]:
+def _write_shards(folder: Location, chunks: Iterable[TokenChunk]) -> Iterator[tuple[ShardEntry, np.dtype]]:
     with contextlib.ExitStack() as stack:
         writer, index = stack.enter_context(ShardWriter(folder, np.uint16)), 0
         for chunk in chunks:
@@ -212,7 +212,7 @@ def _write_shards(folder: Location, chunks: Iterable[Chunk]) -> Iterator[tuple[S
         yield writer.publish(0, index), writer.dtype
 
 
-def _ids_that_fit(writer: ShardWriter, chunk: Chunk) -> int:
+def _ids_that_fit(writer: ShardWriter, chunk: TokenChunk) -> int:
     """Returns how many of the chunk's ids belong in the current shard."""
     wanted = SHARD_TOKENS - writer.tokens
     if chunk.ends is None or writer.last_end >= SHARD_TOKENS:

@@ -22,7 +22,7 @@ import cloudpickle
 import numpy as np
 
 from jaxloader.arguments import choice
-from jaxloader.datasets.chunks import Arrays, BuildReport, Chunk, ChunkEncoder
+from jaxloader.datasets.chunks import Arrays, BuildReport, ChunkEncoder, RecordChunk
 from jaxloader.datasets.stored import StoredArray
 from jaxloader.datasets.token_columns import ColumnChecker
 from jaxloader.errors import DataError
@@ -127,7 +127,7 @@ def encode_in_memory(
 
 def _encoded_chunks(
     records: Iterator[LocatedRecord], total: int | None, encoder: ChunkEncoder, workers: int | None
-) -> Generator[Chunk, None, None]:
+) -> Generator[RecordChunk, None, None]:
     """Yields the encoded chunks in order.
 
     By default it starts in this process. If much work turns out to remain, it starts workers, and hands over to them
@@ -142,7 +142,7 @@ def _encoded_chunks(
     chunk_size = _CHUNK_CHARACTERS * (1 if encoder.recipe.tokenizer else 4)
     with contextlib.closing(_DeferredWorkers(encoder, count, total)) as deferred:
 
-        def read_until_workers_are_ready() -> Iterator[Chunk]:
+        def read_until_workers_are_ready() -> Iterator[RecordChunk]:
             while not deferred.ready:
                 chunk = encoder.read(records, chunk_size)
                 deferred.count_records(chunk.report.records)
@@ -211,7 +211,7 @@ def _may_use_workers(recipe: Recipe) -> bool:
     return True
 
 
-def _in_this_process(chunks: Iterator[Chunk], encoder: ChunkEncoder) -> Iterator[Chunk]:
+def _in_this_process(chunks: Iterator[RecordChunk], encoder: ChunkEncoder) -> Iterator[RecordChunk]:
     """Tokenizers release the GIL, so earlier chunks are tokenized on threads while later ones are read."""
     if not (encoder.recipe.tokenizer and encoder_of(encoder.recipe.tokenizer).engine.thread_safe):
         yield from map(encoder.encode, chunks)
@@ -233,7 +233,7 @@ def _start_workers(encoder: ChunkEncoder, count: int) -> ProcessPool:
 
 def _in_workers(
     records: Iterator[LocatedRecord], encoder: ChunkEncoder, pool: ProcessPool, count: int
-) -> Iterator[Chunk]:
+) -> Iterator[RecordChunk]:
     try:
         for task in ahead(_submit_tasks(records, encoder, pool), 2 * count):
             yield task.result() if isinstance(task, Future) else encoder.encode(task)
@@ -243,7 +243,7 @@ def _in_workers(
 
 def _submit_tasks(
     records: Iterator[LocatedRecord], encoder: ChunkEncoder, pool: ProcessPool
-) -> Iterator[Future | Chunk]:
+) -> Iterator[Future | RecordChunk]:
     """Yields a future for each chunk that is sent to a worker, or a chunk that had to be read here."""
     pickled, size = list[bytes](), 0
     while True:
@@ -253,7 +253,7 @@ def _submit_tasks(
         except StopIteration:
             break
         except Exception as error:
-            local = Chunk(failure=error)
+            local = RecordChunk(failure=error)
         else:
             try:  # At once, because a generator may fill the same dict or list again.
                 pickled.append(cloudpickle.dumps((raw, tuple(place))))
@@ -271,7 +271,7 @@ def _submit_tasks(
         yield pool.submit(_encode_in_worker, pickled)
 
 
-def _encode_in_worker(encoder: ChunkEncoder, pickled: list[bytes]) -> Chunk:
+def _encode_in_worker(encoder: ChunkEncoder, pickled: list[bytes]) -> RecordChunk:
     return encoder.encode(
         encoder.read((raw, RecordLocation(*place)) for raw, place in map(pickle.loads, pickled))
     )

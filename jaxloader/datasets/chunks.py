@@ -4,6 +4,7 @@
 and cuts its examples to `context_len`. The result is these arrays:
 
     ids N, mask N       The ids of all examples end to end, and which are learned. N is 0, or 1 for a rejected side.
+                        A mask wider than one byte also encodes labels: see `text.tokenized.encode_labels`.
     sizes N             How many ids each example has.
     length              Each example's inputs before any cut. Of a pair, the longer side's.
     learned             How many labels each example learns.
@@ -75,7 +76,7 @@ class _Record(NamedTuple):
 
 
 @dataclasses.dataclass
-class Chunk:
+class RecordChunk:
     """Consecutive records. Reading fills in `records`, and encoding replaces them with `arrays`."""
 
     records: list[_Record] = dataclasses.field(default_factory=list)
@@ -118,23 +119,23 @@ class ChunkEncoder:
     """With "split", examples are stored whole. `examples_from_arrays` cuts them afterwards, by an index."""
     skip_bad: bool
 
-    def read(self, records: Iterator[LocatedRecord], max_size: float = float("inf")) -> Chunk:
+    def read(self, records: Iterator[LocatedRecord], max_size: float = float("inf")) -> RecordChunk:
         """Takes records from the iterator until their content has about `max_size` bytes."""
-        chunk, contents, size = Chunk(), [], 0
+        chunk, contents, size = RecordChunk(), [], 0
         try:
             for raw, place in records:
                 if (content := self._read_record(raw, place, chunk)) is not None:
                     contents.append(content)
                     size += len(content)
                 chunk.report.records += 1
-                if (size := size + 40) >= max_size:
+                if (size := size + 40) >= max_size:  # Even an empty record takes some work.
                     break
         except Exception as error:
             chunk.failure = error
         chunk.content = b"\0".join([*contents, b""])
         return chunk
 
-    def _read_record(self, raw: object, place: RecordLocation, chunk: Chunk) -> bytes | None:
+    def _read_record(self, raw: object, place: RecordLocation, chunk: RecordChunk) -> bytes | None:
         """Adds a record to `chunk` and returns its content, or None if it is skipped."""
         recipe, names = self.recipe, self.recipe.fields.keep
         try:
@@ -170,12 +171,12 @@ class ChunkEncoder:
                 values.append(kept_value(raw, place, name))
         return values
 
-    def _skip(self, chunk: Chunk, position: int, error: DataError) -> None:
+    def _skip(self, chunk: RecordChunk, position: int, error: DataError) -> None:
         if not self.skip_bad:
             raise error
         chunk.skipped[position] = str(error)
 
-    def encode(self, chunk: Chunk) -> Chunk:
+    def encode(self, chunk: RecordChunk) -> RecordChunk:
         """Tokenizes the chunk's records, and replaces them with arrays."""
         records, chunk.records = chunk.records, []
         try:
@@ -197,7 +198,7 @@ class ChunkEncoder:
         ids = np.concatenate(prompts := self.recipe.encode_prompts(items), dtype=np.int32)
         return [Sequences(ids, np.zeros(len(ids), bool), np.array(list(map(len, prompts))))]
 
-    def _can_tokenize(self, record: _Record, chunk: Chunk) -> bool:
+    def _can_tokenize(self, record: _Record, chunk: RecordChunk) -> bool:
         try:
             self._tokenize([record])
         except DataError as error:

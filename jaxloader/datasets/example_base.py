@@ -34,7 +34,7 @@ class ExampleSource(Source, Protocol):
         """Returns a source of these rows."""
 
 
-class ExampleDatasetBase(RowDataset):
+class FineTuningDataset(RowDataset):
     """A dataset whose rows are made of examples, one or several to a row."""
 
     _source: ExampleSource
@@ -135,7 +135,7 @@ class ExampleDatasetBase(RowDataset):
         return f"{type(self).__name__}({', '.join(parts)})"
 
 
-class UnpackedDataset(ExampleDatasetBase):
+class UnpackedDataset(FineTuningDataset):
     """A dataset with one row for each example."""
 
     _source: Examples

@@ -25,7 +25,7 @@ from jaxloader.corpus.ragged import (
 )
 from jaxloader.corpus.store import Selection
 from jaxloader.datasets.base import Fingerprint, RowTokens
-from jaxloader.datasets.rows import Rows, bits, named
+from jaxloader.datasets.rows import Rows, add_prefix, bits
 from jaxloader.datasets.stored import Checksums
 from jaxloader.datasets.token_columns import TokenColumn
 from jaxloader.errors import DataError
@@ -177,7 +177,7 @@ class Examples:
                 values[name] = self.token_columns[name].gather(indices, np.arange(shape[0]) * shape[1], shape)
             else:
                 values[name] = self.columns[name][indices]
-        return self.join_sides(sides) | named("columns", values)
+        return self.join_sides(sides) | add_prefix("columns", values)
 
     def _padded_rows(self, side: Selection, indices: np.ndarray) -> Rows:
         starts, sizes, rows = side.starts[indices], side.lengths(indices), np.arange(len(indices))
@@ -194,8 +194,8 @@ class Examples:
     def join_sides(self, sides: Sequence[Rows]) -> Rows:
         """Combines the rows of each side, under the names that `widen` expects for this kind of example."""
         if self.kind == "pairs":
-            return named("chosen", sides[0]) | named("rejected", sides[1])
-        return named("prompt", sides[0]) if self.kind == "prompts" else sides[0]
+            return add_prefix("chosen", sides[0]) | add_prefix("rejected", sides[1])
+        return add_prefix("prompt", sides[0]) if self.kind == "prompts" else sides[0]
 
     def learned_flags(self) -> Iterator[np.ndarray]:
         """Yields for each example whether each of its labels is learned."""
@@ -328,7 +328,7 @@ def label_columns(
         return {}
     mask = np.zeros(shape, side.files.mask.dtype)
     copy_runs(*fetch_if_remote(side.files.mask, starts + 1, lengths), lengths, mask, places)
-    if mask.itemsize == 1:
+    if mask.itemsize == 1:  # A wider mask also encodes labels: see `encode_labels`.
         return {"learned": bits(mask)}
     next_ids = np.zeros(shape, np.int32)
     copy_runs(*fetch_if_remote(side.files.ids, starts + 1, lengths), lengths, next_ids, places)

@@ -1,7 +1,7 @@
 """The datasets that are built from records: instructions, chats, preference pairs, prompts and token ids.
 
 Each class only chooses a `Recipe` (see `jaxloader/text/`), which turns one record into ids and a loss mask.
-`PaddedDataset` then has `building.py` run that recipe over all records, and wraps the result in `Examples`.
+`RecordDataset` then has `building.py` run that recipe over all records, and wraps the result in `Examples`.
 """
 
 import os
@@ -34,7 +34,7 @@ from jaxloader.text.tokenized import TokenizedRecipe
 MAX_CONTEXT_LEN = 2**24
 
 
-class PaddedDataset(UnpackedDataset):
+class RecordDataset(UnpackedDataset):
     """One padded row for each example that `recipe` makes of the records, or for each document of a corpus."""
 
     def __init__(
@@ -78,7 +78,7 @@ class PaddedDataset(UnpackedDataset):
             warn(" ".join(warnings))
 
 
-class AlpacaDataset(PaddedDataset):
+class AlpacaDataset(RecordDataset):
     """A dataset of instructions and responses. The response and its end token are learned, and the prompt is not.
 
     `data[i]` is a `Batch` of one example, padded to `context_len`.
@@ -131,7 +131,7 @@ class AlpacaDataset(PaddedDataset):
         super().__init__(reader, recipe, context_len, on_overflow, pad_id, cache_dir, workers)
 
 
-class ChatDataset(PaddedDataset):
+class ChatDataset(RecordDataset):
     """A dataset of conversations. The assistant's turns, and the tokens that end them, are learned.
 
     `data[i]` is a `Batch` of one example, padded to `context_len`.
@@ -178,7 +178,7 @@ class ChatDataset(PaddedDataset):
         super().__init__(reader, recipe, context_len, on_overflow, pad_id, cache_dir, workers)
 
 
-class PreferenceDataset(PaddedDataset):
+class PreferenceDataset(RecordDataset):
     """A dataset of chosen and rejected answers, for DPO or a reward model. Their shared prompt is not learned.
 
     `data[i]` is a `Pair` of two rows, each padded to `context_len`.
@@ -225,7 +225,7 @@ class PreferenceDataset(PaddedDataset):
         super().__init__(reader, recipe, context_len, on_overflow, pad_id, cache_dir, workers)
 
 
-class PromptDataset(PaddedDataset):
+class PromptDataset(RecordDataset):
     """A dataset of prompts to generate from, for evaluation or reinforcement learning.
 
     `data[i]` is a `Prompts` of one row, padded on the left. With a chat template, its ids are those of
@@ -268,7 +268,7 @@ class PromptDataset(PaddedDataset):
         super().__init__(reader, recipe, context_len, on_overflow, pad_id, cache_dir, workers)
 
 
-class ExampleDataset(PaddedDataset):
+class ExampleDataset(RecordDataset):
     """A dataset of examples that are already tokenized, such as rollouts or the documents of a corpus.
 
     `data[i]` is a `Batch` of one example, padded to `context_len`.

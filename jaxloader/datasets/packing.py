@@ -18,7 +18,7 @@ import numpy as np
 from jaxloader.corpus.ragged import bounds_of, fetch_if_remote, ranges, rows_with_runs
 from jaxloader.corpus.store import Selection
 from jaxloader.datasets.base import Fingerprint, RowTokens, source_of
-from jaxloader.datasets.example_base import ExampleDatasetBase
+from jaxloader.datasets.example_base import FineTuningDataset
 from jaxloader.datasets.examples import (
     SCAN_TOKENS,
     Examples,
@@ -28,15 +28,15 @@ from jaxloader.datasets.examples import (
     label_columns,
     tokens_per_row,
 )
-from jaxloader.datasets.rows import Rows, bits_at, named, widen
+from jaxloader.datasets.rows import Rows, add_prefix, bits_at, widen
 from jaxloader.spans import Span
 
 
-class PackedDataset(ExampleDatasetBase):
+class PackedDataset(FineTuningDataset):
     """The dataset that `pack` returns."""
 
 
-def pack(dataset: ExampleDatasetBase) -> PackedDataset:
+def pack(dataset: FineTuningDataset) -> PackedDataset:
     """Packs the examples of a fine-tuning dataset into fewer, fuller rows of the same length.
 
     Each example appears once and whole, with the same inputs, labels and columns. Give the model `batch.positions`
@@ -57,7 +57,7 @@ def pack(dataset: ExampleDatasetBase) -> PackedDataset:
     """
     if isinstance(dataset, PackedDataset):
         return dataset
-    if not (isinstance(dataset, ExampleDatasetBase) and isinstance(examples := source_of(dataset), Examples)):
+    if not (isinstance(dataset, FineTuningDataset) and isinstance(examples := source_of(dataset), Examples)):
         raise TypeError(
             f"pack takes an AlpacaDataset, ChatDataset, PreferenceDataset or ExampleDataset, not "
             f"{type(dataset).__name__}. Wrap a corpus or tokenized records in ExampleDataset. The rows of a "
@@ -82,7 +82,8 @@ def _space_needed(examples: Examples, sizes: np.ndarray) -> np.ndarray:
 
     An empty side of a pair takes one, so that both sides have the same segments.
     """
-    return np.maximum(sizes, len(examples.sides)) - 1
+    minimum = 1 if len(examples.sides) == 2 else 0
+    return np.maximum(sizes, minimum + 1) - 1
 
 
 # Which examples share a row
@@ -227,7 +228,7 @@ class PackedRows:
         values = {name: table.take(indices, axis=0) for name, table in tables.items()}
         if others := [name for name in columns if name not in tables]:
             values |= self._assemble_columns(others, indices)
-        return rows | named("columns", {name: values[name] for name in columns})
+        return rows | add_prefix("columns", {name: values[name] for name in columns})
 
     def _column_table(self, name: str) -> np.ndarray | None:
         """Returns a column for all rows, if it has one number for each token and is in memory. Others are too large."""

@@ -12,8 +12,8 @@
 
 Ids have any integer dtype of at most 32 bits, and fit in int32. "bits" are `[n, T]` flags, packed by `bits`.
 
-Columns can be grouped into parts, whose name and a dot come before theirs (see `named`). A pair has the parts "chosen"
-and "rejected". A prompt has the part "prompt", with `ids`, `length` and `pad`. The part "columns" becomes
+Columns can be grouped into parts, whose name and a dot come before theirs (see `add_prefix`). A pair has the parts
+"chosen" and "rejected". A prompt has the part "prompt", with `ids`, `length` and `pad`. The part "columns" becomes
 `batch.columns` unchanged.
 """
 
@@ -45,13 +45,13 @@ def bits_at(rows: np.ndarray, places: np.ndarray, shape: tuple[int, int]) -> np.
     return packed
 
 
-def named(name: str, columns: Mapping[str, Array]) -> Rows:
+def add_prefix(name: str, columns: Mapping[str, Array]) -> Rows:
     """Returns the columns as the part `name`. Combine parts with `|`."""
     return {f"{name}.{key}": column for key, column in columns.items()}
 
 
-def part(rows: Rows, name: str) -> Rows:
-    """Returns the columns that `named` put under `name`."""
+def strip_prefix(rows: Rows, name: str) -> Rows:
+    """Returns the columns that `add_prefix` put under `name`."""
     return {key[len(name) + 1 :]: column for key, column in rows.items() if key.startswith(f"{name}.")}
 
 
@@ -73,12 +73,16 @@ def lengths(rows: Rows, side: str) -> np.ndarray:
 
 def widen(rows: Rows) -> Tree:
     """Expands compact rows into a `Batch`, `Pair` or `Prompts`. It works on NumPy arrays and under `jax.jit`."""
-    columns = dict(sorted(part(rows, "columns").items())) or None
+    columns = dict(sorted(strip_prefix(rows, "columns").items())) or None
     if "ids" in rows:
         return _batch(rows, columns)
     if "prompt.ids" in rows:
-        return _prompts(part(rows, "prompt"), columns)
-    return Pair(_batch(part(rows, "chosen"), None), _batch(part(rows, "rejected"), None), columns=columns)
+        return _prompts(strip_prefix(rows, "prompt"), columns)
+    return Pair(
+        _batch(strip_prefix(rows, "chosen"), None),
+        _batch(strip_prefix(rows, "rejected"), None),
+        columns=columns,
+    )
 
 
 def _batch(rows: Rows, columns: Rows | None) -> Batch:
@@ -203,7 +207,7 @@ def conform(rows: Rows, schema: Rows) -> Rows:
     rows, count = dict(rows), len(next(iter(rows.values())))
     for side in sides(rows):
         if f"{side}labels" in schema and f"{side}labels" not in rows:
-            rows[f"{side}labels"] = _batch(part(rows, side[:-1]) if side else rows, None).labels
+            rows[f"{side}labels"] = _batch(strip_prefix(rows, side[:-1]) if side else rows, None).labels
     for name, empty in schema.items():
         shape = (count, *empty.shape[1:])
         if name not in rows:

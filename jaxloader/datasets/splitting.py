@@ -11,7 +11,7 @@ import numpy as np
 from jaxloader.arguments import seed_value
 from jaxloader.corpus.corpus import Corpus, as_corpus, store_of, store_with_documents
 from jaxloader.corpus.store import Store
-from jaxloader.datasets.example_base import ExampleDatasetBase, UnpackedDataset
+from jaxloader.datasets.example_base import FineTuningDataset, UnpackedDataset
 from jaxloader.datasets.mixture import StreamedDataset
 from jaxloader.datasets.tokens import TokenDataset
 from jaxloader.records import iter_records, with_locations
@@ -55,7 +55,7 @@ def split(data: Any, fraction: float, *, seed: int | None = None, by: str | None
         )
     is_tokens = isinstance(data, Corpus) or (hasattr(data, "__array__") and getattr(data, "ndim", 0) == 1)
     is_records = isinstance(data, Sequence) and not isinstance(data, str | bytes | Mapping)
-    if not (is_tokens or is_records or isinstance(data, ExampleDatasetBase)):
+    if not (is_tokens or is_records or isinstance(data, FineTuningDataset)):
         raise TypeError(
             f"split takes a corpus, a token array, a list or a dataset of examples, not {type(data).__name__}. "
             "Open a file with load_tokens or load_records first, and split a mixture's sources one by one."
@@ -83,7 +83,7 @@ def split(data: Any, fraction: float, *, seed: int | None = None, by: str | None
 
 
 def _subset(data: Any, indices: np.ndarray) -> Any:
-    if isinstance(data, Corpus | ExampleDatasetBase):
+    if isinstance(data, Corpus | FineTuningDataset):
         return data.select(indices)
     items = [data[index] for index in indices.tolist()]
     return with_locations(items, data)  # So that errors still name the file and line.

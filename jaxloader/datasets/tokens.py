@@ -16,7 +16,7 @@ from jaxloader.corpus.corpus import Corpus, as_corpus, store_of
 from jaxloader.corpus.shards import join_shards
 from jaxloader.corpus.store import Selection, Store
 from jaxloader.datasets.base import Fingerprint, RowDataset, RowTokens, Source
-from jaxloader.datasets.rows import Rows, bits, bits_at, named
+from jaxloader.datasets.rows import Rows, add_prefix, bits, bits_at
 from jaxloader.errors import DataError
 from jaxloader.spans import Span
 from jaxloader.terminal import counted, warn
@@ -32,7 +32,8 @@ class TokenDataset(RowDataset):
     Args:
         tokens: A `Corpus`, an array or a list of ids.
         context_len: The number of inputs in a row.
-        stride: The distance between the starts of neighbouring rows.
+        stride: The number of tokens between the starts of neighbouring rows. The default, 1, gives overlapping
+            windows. Pass `context_len` for ordinary epochs.
         isolate_documents: Whether to add segment ids and positions for each document, and to mask each label that
             belongs to the next document.
         eos_id: With `isolate_documents`, the id that ends a document. By default the corpus's `document_ends` are used.
@@ -156,10 +157,11 @@ def _isolation(store: Store, isolate: bool, eos_id: int | None, bos_id: int | No
 
 
 class Isolation(NamedTuple):
-    """How documents are told apart: by an id that ends or `opens` each, or else by the corpus's own ends."""
+    """How documents are told apart."""
 
-    marker: int | None
-    opens: bool
+    boundary_id: int | None
+    """The id that ends each document, or that starts it if `is_bos`. None uses the ends that the corpus stores."""
+    is_bos: bool
 
 
 class WindowSpec(NamedTuple):
@@ -172,7 +174,7 @@ class WindowSpec(NamedTuple):
 
     @property
     def uses_ends(self) -> bool:
-        return self.isolation is not None and self.isolation.marker is None
+        return self.isolation is not None and self.isolation.boundary_id is None
 
     def rows(self, starts: Array, ids: Array, mask: Array | None, ends: Array | None) -> Rows:
         """Makes rows from windows of the ids, windows of the mask, and the bits of the document ends.
@@ -247,7 +249,7 @@ class WindowSource:
             values = {
                 name: store.columns[name][documents].repeat(sizes).reshape(-1, count) for name in columns
             }
-            result |= named("columns", values)
+            result |= add_prefix("columns", values)
         return result
 
     def row_tokens(self) -> RowTokens:
@@ -258,7 +260,7 @@ class WindowSource:
             learned = (store.length - 1) / len(self)
             real = learned + (context_len - stride) * (len(self) - 1) / len(self)
         share = store.learned_share()
-        if isolation and (store.has_mask or isolation.marker is not None):
+        if isolation and (store.has_mask or isolation.boundary_id is not None):
             return RowTokens(real, None)
         if isolation:
             share = 1 - (store.document_count - 1) / (store.length - 1)
@@ -295,7 +297,9 @@ class WindowSource:
         if self.spec.uses_ends:
             isolated = f"ends {self.store.ends_fingerprint()}"
         elif isolation:
-            isolated = f"start id {isolation.marker}" if isolation.opens else f"id {isolation.marker}"
+            isolated = (
+                f"start id {isolation.boundary_id}" if isolation.is_bos else f"id {isolation.boundary_id}"
+            )
         return {
             "corpus": self.store.fingerprint(),
             "context_len": context_len,

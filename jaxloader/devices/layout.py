@@ -77,17 +77,17 @@ def check_row_length(sharding: Sharding | None, context_len: int) -> None:
     check_divides(sharding, 1, context_len, "context_len")
 
 
-def for_rank(sharding: Any, rank: int) -> Any:
-    """Returns the sharding for an array with `rank` axes. For rank 0 it replicates."""
-    if isinstance(sharding, NamedSharding) and len(sharding.spec) > rank:
-        return sharding.update(spec=PartitionSpec(*sharding.spec[:rank]))
+def for_ndim(sharding: Any, ndim: int) -> Any:
+    """Returns the sharding for an array with `ndim` axes. For ndim 0 it replicates."""
+    if isinstance(sharding, NamedSharding) and len(sharding.spec) > ndim:
+        return sharding.update(spec=PartitionSpec(*sharding.spec[:ndim]))
     return sharding
 
 
 def for_leaf(sharding: Any, leaf: np.ndarray | jax.Array) -> Any:
     """Returns the sharding for an array whose first axis is the rows. A random key's two words are never split."""
     is_key = leaf.dtype == np.uint32 and leaf.shape[1:] == (2,)
-    return for_rank(sharding, 1 if is_key else leaf.ndim)
+    return for_ndim(sharding, 1 if is_key else leaf.ndim)
 
 
 def stacked(sharding: Any) -> Any:
@@ -108,7 +108,7 @@ def held_rows(sharding: Sharding | None, size: int) -> np.ndarray:
     if sharding is not None and not sharding.addressable_devices:
         rows = rows[:1]
     elif sharding is not None:
-        indices = for_rank(sharding, 1).addressable_devices_indices_map((size,))
+        indices = for_ndim(sharding, 1).addressable_devices_indices_map((size,))
         rows = np.unique(np.concatenate([rows[index] for index in indices.values()]))
     rows.flags.writeable = False
     return rows

@@ -124,7 +124,7 @@ class Placer:
         with self._settings():
             if self._sharding is None:
                 return jax.device_put(array)
-            return self._put(array, layout.for_rank(self._sharding, 0))
+            return self._put(array, layout.for_ndim(self._sharding, 0))
 
     def widening_program(self, rows: Rows, shape: BlockShape) -> WideningProgram:
         """Returns the program for blocks of this shape, whose columns are like those of `rows`."""
@@ -145,7 +145,7 @@ class Placer:
             self._in_background(self._settings()(program.compile))
 
     def _identity_program(self, arrays: list[np.ndarray]) -> IdentityProgram | None:
-        """It only pays for small arrays whose shapes stay the same. A collator that pads gives ever new ones."""
+        """Returns a program for small arrays whose shapes stay the same, or None where it would not pay."""
         if not self._plain_put or any(array.nbytes >= LARGE for array in arrays):
             return None
         signature = tuple((array.shape, array.dtype) for array in arrays)
@@ -183,7 +183,7 @@ class Placer:
         """Splits an array over the devices by its rows. An array that has no axis of rows is replicated."""
         step, row_axis = (array[0], 1) if stacked else (array, 0)
         if whole and step.shape[:1] != (size,):
-            return self._put(array, layout.for_rank(self._sharding, 0))
+            return self._put(array, layout.for_ndim(self._sharding, 0))
         by_row = layout.for_leaf(self._sharding, step)
         for axis in range(1, step.ndim):
             layout.check_divides(by_row, axis, step.shape[axis], f"Axis {axis} of the batch, of length")

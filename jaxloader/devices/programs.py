@@ -92,16 +92,16 @@ class IdentityProgram(Program):
 class WideningProgram(Program):
     """Turns a block of narrow rows, which is sent in one transfer for each column, into batches or stacks.
 
-    Each device is sent the whole of the rows that it holds a part of, as `[1, batches, rows, ...]`.
+    Each device receives complete rows, even if their tokens are sharded, as `[1, batches, rows, ...]`.
     """
 
     def __init__(self, sharding: Any, platform: str, schema: Rows, shape: BlockShape) -> None:
         super().__init__(platform)
         self._sharding, self._schema, self._shape = sharding, schema, shape
-        self.input_sharding = sharding and layout.for_rank(sharding, 0)
+        self.input_sharding = sharding and layout.for_ndim(sharding, 0)
         self._device_rows = [slice(0, shape.size)]
         if sharding is not None and sharding.num_devices > 1:
-            held = layout.for_rank(sharding, 1).addressable_devices_indices_map((shape.size,))
+            held = layout.for_ndim(sharding, 1).addressable_devices_indices_map((shape.size,))
             devices = [device for device in sharding.mesh.devices.flat if device in held]
             self._device_rows = [
                 layout.among_held(sharding, shape.size, held[device][0]) for device in devices
@@ -130,7 +130,7 @@ class WideningProgram(Program):
         }
         # Given each batch's number as an argument, XLA compiles one kernel for all batches instead of one for each.
         numbers = [np.int32(number) for number in range(shape.batches)]
-        self._numbers = jax.device_put(numbers, inputs and layout.for_rank(inputs, 0))
+        self._numbers = jax.device_put(numbers, inputs and layout.for_ndim(inputs, 0))
         if self._sharding is not None and self._sharding.num_devices > 1:
             return self._on_several_devices().trace(columns, self._numbers)
 

@@ -121,7 +121,9 @@ def make_resident(
         tokens=source.store.length,
         columns=own,
         steps=plan.steps,
-        end=None if plan.rows is None else plan.step_at(min(plan.rows, plan.reached(plan.steps))),
+        end=None
+        if plan.rows is None
+        else plan.step_at(min(plan.rows, plan.position_before_skip(plan.steps))),
         sharding=sharding,
     )
     return ResidentLoader(jax.tree.map(Placer(sharding).replicated, _read_corpus(source, dtypes)), static)
@@ -151,7 +153,7 @@ def _batch(static: _StaticSettings, corpus: _DeviceCorpus, step: jax.Array) -> B
     if not isinstance(sharding, NamedSharding):
         return part(corpus, step)
     columns = {name: sharding.spec for name in corpus.columns}
-    columns |= dict.fromkeys(static.columns, layout.for_rank(sharding, 1).spec)
+    columns |= dict.fromkeys(static.columns, layout.for_ndim(sharding, 1).spec)
     segments = sharding.spec if static.window_spec.isolation else None
     specs = Batch(
         sharding.spec, sharding.spec, segment_ids=segments, positions=segments, columns=columns or None

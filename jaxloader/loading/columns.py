@@ -10,7 +10,7 @@ import numpy as np
 
 from jaxloader.arguments import INT32_MAX
 from jaxloader.datasets.base import Source, column_values
-from jaxloader.datasets.rows import Rows, lengths, named, sides
+from jaxloader.datasets.rows import Rows, add_prefix, lengths, sides
 from jaxloader.sampling.keys import halves, row_keys
 from jaxloader.sampling.plan import FILLER, Draw, Plan
 
@@ -35,16 +35,17 @@ class ColumnChoice(NamedTuple):
         if "source" in self.own:
             columns["source"] = draw.source.astype(np.int32)
         if "index" in self.own:
-            columns["index"] = np.where(real, draw.row, -1).astype(np.int32)
+            columns["index"] = np.where(real, draw.dataset_index, -1).astype(np.int32)
         if "key" in self.own:
             seeds = np.array(plan.seeds, np.uint32)[draw.source]
             columns["key"] = row_keys(seeds, halves(draw.rank)) * real[:, None]
-        return named("columns", columns)
+        return add_prefix("columns", columns)
 
     def from_data(self, rows: Rows) -> Rows:
         """Returns the data's columns in `rows`, cast to the dtypes that they have in a batch."""
         return {
-            key: rows[key].astype(dtype, copy=False) for key, dtype in named("columns", self.dtypes).items()
+            key: rows[key].astype(dtype, copy=False)
+            for key, dtype in add_prefix("columns", self.dtypes).items()
         }
 
     def from_rows(self, rows: Rows) -> Rows:

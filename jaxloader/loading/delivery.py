@@ -25,7 +25,7 @@ class Sent(NamedTuple):
 
     bounds: range
     """Batch `i` covers the steps from `bounds[i]` up to `bounds[i + 1]`: one step, or several for a stack."""
-    launch: Launch
+    finish: Launch
 
 
 Ready = dict[int, tuple[Tree | Failure, int]]
@@ -40,7 +40,7 @@ def launch(results: list[Sent | Failure]) -> Ready:
             ready[result.step] = result, result.step + result.skips_step
         else:
             ready.update(
-                zip(result.bounds[:-1], zip(result.launch(), result.bounds[1:], strict=True), strict=True)
+                zip(result.bounds[:-1], zip(result.finish(), result.bounds[1:], strict=True), strict=True)
             )
     return ready
 
@@ -56,8 +56,8 @@ class Delivery:
 
     def __init__(self, reader: StepReader, placer: Placer, stack: int | None) -> None:
         self._placer, self._stack = placer, stack
-        self._plan, self._collated = reader.plan, reader.collates
-        self._whole, self._stays_on_host = reader.custom_collator, reader.stays_on_host
+        self._plan, self._per_sample = reader.plan, reader.per_sample
+        self._has_global_batch, self._stays_on_host = reader.custom_collator, reader.stays_on_host
 
     def send(self, blocks: list[Block | Failure]) -> list[Sent | Failure]:
         """Transfers blocks of consecutive steps. What cannot be transferred becomes a `Failure`.
@@ -70,7 +70,7 @@ class Delivery:
 
     def _send_steps(self, blocks: list[Block | Failure]) -> list[Sent | Failure]:
         good = [block for block in blocks if isinstance(block, Block)]
-        if self._collated and 1 < len(good) == len(blocks):
+        if self._per_sample and 1 < len(good) == len(blocks):
             with contextlib.suppress(Exception):  # The loop below finds the step at fault.
                 return [self._send_together(good)]
         results: list[Sent | Failure] = []
@@ -87,14 +87,14 @@ class Delivery:
     def _send_together(self, blocks: list[Block]) -> Sent:
         """Sends one block of narrow rows, or several collated batches."""
         steps, size = range(blocks[0].steps.start, blocks[-1].steps.stop), blocks[0].size
-        if self._collated:
+        if self._per_sample:
             finish = self._send_batches([block.content for block in blocks], size, stacked=False)
         else:
             finish = self._placer.send_rows(blocks[0].content, BlockShape(size, len(steps), None))
         return Sent(range(steps.start, steps.stop + 1), finish)
 
     def _send_stacks(self, blocks: list[Block | Failure], stack: int) -> list[Sent | Failure]:
-        if len(blocks) == 1 and isinstance(block := blocks[0], Block) and not self._collated:
+        if len(blocks) == 1 and isinstance(block := blocks[0], Block) and not self._per_sample:
             length = min(stack, len(block.steps))
             finish = self._placer.send_rows(
                 block.content, BlockShape(block.size, len(block.steps) // length, length)
@@ -119,7 +119,7 @@ class Delivery:
         if isinstance(block, Failure) or self._stays_on_host:
             return [block]
         try:
-            batches = [block.content] if self._collated else widen_on_host(block.content, len(block.steps))
+            batches = [block.content] if self._per_sample else widen_on_host(block.content, len(block.steps))
             batches = self._placer.with_jax_dtypes(batches)
         except Exception as error:
             return _failures(block.steps, error)
@@ -146,7 +146,7 @@ class Delivery:
     def _send_batches(self, batches: list[Tree], size: int, stacked: bool) -> Launch:
         if self._stays_on_host:
             return lambda: batches
-        return self._placer.send_batches(batches, size, whole=self._whole, stacked=stacked)
+        return self._placer.send_batches(batches, size, whole=self._has_global_batch, stacked=stacked)
 
 
 def _failures(steps: range, error: Exception) -> list[Failure]:

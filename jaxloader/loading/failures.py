@@ -10,19 +10,12 @@ _MAX_ROWS_SHOWN = 8
 class Failure:
     """An error that `next` raises when it reaches `step`.
 
-    If `skips_step`, the step's data is at fault and the iterator moves past it. Otherwise the cause lies elsewhere,
-    such as an interrupt or a dead worker process, and the following `next` tries the same step again.
+    If `skips_step`, the step's rows could not be read or sent, and the iterator moves past it. Otherwise the cause is
+    an interrupt, a dead worker process or a stream's chunk, and the following `next` tries the same step again.
     """
 
     def __init__(self, step: int, error: BaseException, *, skips_step: bool = True) -> None:
         self.step, self.error, self.skips_step = step, error, skips_step
-
-
-class RetryStep(Exception):
-    """Wraps an `error` that is not the fault of the step's data. It becomes a `Failure` that skips no step."""
-
-    def __init__(self, error: Exception) -> None:
-        self.error = error
 
 
 class EndOfStream(IndexError):
@@ -37,7 +30,7 @@ def add_step_note(
         # It would end the training loop as if the data had run out.
         cause, error = error, RuntimeError("StopIteration was raised while a batch was being made.")
         error.__cause__ = cause
-    drawn = [] if draw is None else zip(draw.source.tolist(), draw.row.tolist(), strict=True)
+    drawn = [] if draw is None else zip(draw.source.tolist(), draw.dataset_index.tolist(), strict=True)
     real = [(source, index) for source, index in dict.fromkeys(drawn) if source != FILLER]
     shown = [
         f"{index} of source {names[source]!r}" if len(names) > 1 else str(index)

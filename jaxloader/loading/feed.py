@@ -61,12 +61,12 @@ class Feed:
     ) -> None:
         self._reader, self._plan, self._sharding = reader, reader.plan, sharding
         self._prefetch, self._steps_per_batch = prefetch, stack or 1
-        default_threads = _REMOTE_THREADS if reader.remote and not reader.collates else 1
+        default_threads = _REMOTE_THREADS if reader.remote and not reader.per_sample else 1
         # With two threads for each process, a worker finds its next job waiting when it finishes one.
         self.threads = 0 if prefetch == 0 else max(workers or default_threads, 2 * processes)
         # Several threads are meant for steps that wait, and those should run side by side.
         self._may_group = (
-            reader.collates and not reader.custom_collator and (self.threads == 1 or processes > 0)
+            reader.per_sample and not reader.custom_collator and (self.threads == 1 or processes > 0)
         )
         self._group_steps = 1
         self._block_steps: dict[int, int] = {}
@@ -82,8 +82,8 @@ class Feed:
         """
         size, each = self._plan.batch_size.at(step), self._steps_per_batch
         full = self._job_steps(size)
-        length = each if urgent else min(full, (self._plan.alike_until(step) - step) // each * each)
-        if length > each and not self._reader.collates and not is_compiled(size, length):
+        length = each if urgent else min(full, (self._plan.uniform_steps_end(step) - step) // each * each)
+        if length > each and not self._reader.per_sample and not is_compiled(size, length):
             length = min(length, self._whole_batches(_HOST_WIDENED_STEPS))
         if length <= each:
             length = stack_end(self._plan, step, each) - step
@@ -106,7 +106,7 @@ class Feed:
         length, step = self._job_steps(block.size), block.steps.stop
         self._steps_sent[block.size] += len(block.steps)
         enough = self._steps_ahead(length) - self._whole_batches(_HOST_WIDENED_STEPS)
-        another_block_follows = step + length <= self._plan.alike_until(step - 1)
+        another_block_follows = step + length <= self._plan.uniform_steps_end(step - 1)
         return length if self._steps_sent[block.size] >= enough and another_block_follows else None
 
     def _steps_ahead(self, job_steps: int) -> int:
@@ -116,9 +116,9 @@ class Feed:
         return max(max(jobs, 2 * self.threads) * job_steps, _REMOTE_STEPS_AHEAD * self._reader.remote)
 
     def _job_steps(self, size: int) -> int:
-        if not self._reader.collates and size not in self._block_steps:
+        if not self._reader.per_sample and size not in self._block_steps:
             self._block_steps[size] = self._largest_block(size)
-        steps = self._group_steps if self._reader.collates else self._block_steps[size]
+        steps = self._group_steps if self._reader.per_sample else self._block_steps[size]
         # Two jobs must fit in the user's limit, so that one is prepared while the other is used.
         return self._whole_batches(steps if self._prefetch is None else min(steps, self._prefetch // 2))
 

@@ -144,7 +144,7 @@ class LoaderIterator(grain.DatasetIterator):
         return f"LoaderIterator(step={self._step}{', closed' if self._closed else ''})"
 
     def _wait_for(self, step: int) -> Ready:
-        """Returns the batches of the job that holds `step`. This is the only place where programs are launched."""
+        """Returns the batches of the job that holds `step`. The iterator launches programs only here."""
         self._assert_not_closed()
         self._ready = {}  # Frees the batches that have been used, before more are made.
         if step >= self._reader.plan.steps:

@@ -63,9 +63,9 @@ class DataLoader:
         transform: A function `(row, rng) -> row` that is applied to each row before batching. `rng` is a NumPy
             generator that depends only on the seed and the row's place in the run.
         collate: A function that turns a list of samples into a batch. The default is `stack_collate`.
-        workers: The number of threads that prepare steps. Use several when reading waits for I/O. The batches and
-            their order do not depend on it.
-        processes: The number of worker processes in which an iterator reads, transforms and collates. Use them when
+        workers: The number of threads that prepare steps. 0 chooses one, or three for remote data. Use more when
+            reading waits for I/O. The batches and their order do not depend on it.
+        processes: The number of worker processes in which an iterator reads, transforms and per_sample. Use them when
             that work is slow Python code. The batches, state and errors are the same as without.
         prefetch: How many steps may be prepared ahead. By default the loader chooses. 0 starts no thread.
         pin_memory: Whether to send batches through page-locked host memory. It has no effect on a CPU, or without
@@ -318,7 +318,7 @@ class DataLoader:
                 f"on_device needs a TokenDataset, not {type(self.data).__name__}. Iterate over the loader instead."
             )
         [source] = self._reader.sources.values()
-        if self._reader.collates or not isinstance(source, WindowSource) or len(self._plan.batch_size) > 1:
+        if self._reader.per_sample or not isinstance(source, WindowSource) or len(self._plan.batch_size) > 1:
             raise ValueError(
                 "on_device cannot run a transform or a collator, or change the batch size, inside a compiled "
                 "loop. Leave those out, or iterate over the loader instead."
@@ -391,7 +391,7 @@ class DataLoader:
             raise TypeError(
                 "A loader reads on the host, so its step cannot be traced. Use loader.on_device()."
             )
-        return self._plan.within(integer("step", step))
+        return self._plan.check_step(integer("step", step))
 
     def _check_arguments(self) -> None:
         for name in ("sampler", "transform", "collate"):
@@ -421,7 +421,7 @@ class DataLoader:
         plan, reader, sharding = self._plan, self._reader, self._sharding
         for size in plan.batch_size.values():
             layout.check_divides(sharding, 0, size, "batch_size")
-        if not reader.collates:
+        if not reader.per_sample:
             layout.check_row_length(sharding, width(reader.schema))
         if not plan.steps and 0 in plan.skip:
             raise ValueError(

@@ -75,7 +75,11 @@ class Pipeline:
     def send(self, blocks: list[Block | Failure]) -> list[Sent | Failure]:
         """Transfers what `read` returned to the devices, and starts to compile the widening program when it is due."""
         results, last = self._delivery.send(blocks), blocks[-1]
-        if isinstance(last, Block) and not self._reader.collates and (steps := self._feed.record_sent(last)):
+        if (
+            isinstance(last, Block)
+            and not self._reader.per_sample
+            and (steps := self._feed.record_sent(last))
+        ):
             self._placer.compile(self._program(last.size, steps))
         return results
 

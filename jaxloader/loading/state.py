@@ -80,7 +80,7 @@ def saved_state(run: RunInfo, step: int) -> dict[str, Any]:
         name: {"rows": rows, "fingerprint": dict(run.fingerprints[name])} for name, rows in plan.sizes.items()
     }
     for name, stream in run.streams.items():
-        drawn = plan.given(plan.reached(step))[name]
+        drawn = plan.rows_drawn_before(plan.position_before_skip(step))[name]
         sources[name] |= {"rows": None, "stream": stream_state.saved_stream(stream, drawn)}
     return {
         "format": FORMAT,
@@ -125,7 +125,7 @@ def _sampler_probe(plan: Plan, step: int) -> str | None:
     for earlier in (0, step - 1):
         try:
             draw = plan.draw(range(earlier, earlier + 1), np.arange(plan.batch_size.at(earlier)))
-            digest.update(draw.row.astype("<i8").tobytes())
+            digest.update(draw.dataset_index.astype("<i8").tobytes())
         except Exception:
             digest.update(b"failed")  # That error belongs to its step, and must not prevent a checkpoint.
     return digest.hexdigest()[:16]
@@ -239,14 +239,21 @@ def _differences(saved: _SavedState, old: Plan, run: RunInfo) -> Iterator[str]:
         # The new plan gives the same counts, and has already worked out its stages, which can be thousands.
         counting = new
 
-    used = [name for name, count in counting.given(old.reached(step)).items() if count and name in new.sizes]
+    used = [
+        name
+        for name, count in counting.rows_drawn_before(old.position_before_skip(step)).items()
+        if count and name in new.sizes
+    ]
     changes = [change for name in used for change in _source_differences(saved, old, run, name)]
     yield from changes
     if changes:
         return
-    drawn, drawn_now = (min(plan.reached(step), plan.rows or plan.reached(step)) for plan in (old, new))
+    drawn, drawn_now = (
+        min(plan.position_before_skip(step), plan.rows or plan.position_before_skip(step))
+        for plan in (old, new)
+    )
     if step > new.steps or drawn != drawn_now:
-        if drawn < old.reached(step):
+        if drawn < old.position_before_skip(step):
             yield _partial_batch_difference(old, new, step)
         else:
             yield f"with epochs={new.epochs} the run has {new.rows:,} rows, but {drawn:,} were drawn. Raise epochs."
@@ -256,7 +263,7 @@ def _restore_streams(saved: _SavedState, old: Plan, run: RunInfo) -> Iterator[st
     """Gives each stream its saved chunks, or yields what differs. This builds a chunk, so it is checked last."""
     new, step = run.plan, saved.step
     for name, stream in run.streams.items():
-        if not (drawn := new.given(new.reached(step))[name]):
+        if not (drawn := new.rows_drawn_before(new.position_before_skip(step))[name]):
             continue
         progress = stream_state.parse(saved.sources[name].stream, stream, drawn, old.epochs)
         if progress is None:
@@ -357,7 +364,7 @@ def _new_data_advice(old: Plan, step: int) -> str:
     if len(old.sizes) > 1:
         return f"New data of the same context_len can join the mixture in a new stage at step {step}."
     [name] = old.names
-    ended_on_partial_batch = old.rows is not None and old.rows < old.reached(step)
+    ended_on_partial_batch = old.rows is not None and old.rows < old.position_before_skip(step)
     return (
         f'To continue with new data of the same context_len, load mix({{"{name}": old, "new": new}}, '
         f'stages({{0: {{"{name}": 1}}, {step}: {{"new": 1}}}})){" without epochs=" * (old.epochs is not None)}, and '

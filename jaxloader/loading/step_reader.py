@@ -18,11 +18,11 @@ from jaxloader.datasets.mixture import Mixture, as_mixture, check_sources_agree
 from jaxloader.datasets.rows import Rows, common_schema, conform, pad_rows, widen
 from jaxloader.datasets.tokens import JoinedWindows
 from jaxloader.devices.leaves import as_numpy, map_arrays
-from jaxloader.errors import DataError
+from jaxloader.errors import DataError, RetryStep
 from jaxloader.loading.block_cache import BlockCache
 from jaxloader.loading.collate import default_collate, list_collate, stack_collate
 from jaxloader.loading.columns import choose_columns
-from jaxloader.loading.failures import EndOfStream, Failure, RetryStep, add_step_note
+from jaxloader.loading.failures import EndOfStream, Failure, add_step_note
 from jaxloader.loading.samples import (
     Collator,
     MakeBatch,
@@ -38,7 +38,6 @@ from jaxloader.sampling.plan import FILLER, Draw, Plan
 from jaxloader.sampling.samplers import order_of
 from jaxloader.streams.read_ahead import ReadAhead
 from jaxloader.streams.schema import changes_batches
-from jaxloader.streams.source import ChunkFailure
 from jaxloader.streams.stream import open_stream
 
 if TYPE_CHECKING:
@@ -55,7 +54,11 @@ class Block(NamedTuple):
     size: int
     """The number of rows in each step's global batch."""
     content: Rows | Tree
-    """The narrow rows of the steps, one step after another. If the reader `collates`, the batch of one step."""
+    """The narrow rows of the steps, one step after another. If the reader works `per_sample`, the batch of one step."""
+
+
+class _ReadStepsSeparately(Exception):
+    """The steps of a block may have batches of different shapes. `_try_block` then reads each step by itself."""
 
 
 class _DrawnSteps(NamedTuple):
@@ -78,9 +81,9 @@ class StepReader:
         streams: The sources that are streams, by name. A stream is read as a `Source` even if not `built_in`.
         built_in: Whether all datasets are jaxloader's own. Their rows are read as arrays, and a last batch that is
             not full gets masked filler rows. Other datasets are read as Python samples, and their last batch is short.
-        collates: Whether Python handles each row: for a user's dataset, a transform or a collator. Otherwise the
+        per_sample: Whether Python handles each row: for a user's dataset, a transform or a collator. Otherwise the
             rows stay narrow (see `datasets/rows.py`), and many steps are read at once.
-        make_batch: Transforms and collates the samples of a step, if the reader `collates`.
+        make_batch: Transforms and per_sample the samples of a step, if the reader works `per_sample`.
         custom_collator: Whether the collator does more than stack rows. Then every process must read all rows.
         stays_on_host: Whether batches are lists of samples that are never sent to a device.
         remote: Whether reads wait for a network.
@@ -99,7 +102,7 @@ class StepReader:
         self.make_batch: MakeBatch = functools.partial(make_batch, plan, transform, collate or stack_collate)
         self.built_in = all(name in plan.streams or is_built_in(each) for name, each in datasets.items())
         self.custom_collator = collate not in (None, stack_collate, default_collate)
-        self.collates = not self.built_in or transform is not None or self.custom_collator
+        self.per_sample = not self.built_in or transform is not None or self.custom_collator
         self.stays_on_host = collate is list_collate
         if columns and not self.built_in:
             raise TypeError(
@@ -191,7 +194,9 @@ class StepReader:
     def _ranks_around(self, steps: range) -> tuple[Mapping[str, int], Mapping[str, int]]:
         """Returns how many rows each source has given before `steps`, and after them."""
         plan = self.plan
-        return plan.given(plan.position(steps.start)), plan.given(plan.reached(steps.stop))
+        return plan.rows_drawn_before(plan.position(steps.start)), plan.rows_drawn_before(
+            plan.position_before_skip(steps.stop)
+        )
 
     def ending_in(self, steps: range) -> StepReader:
         """Returns a reader with `plan_for(steps)`. Raises `EndOfStream` unless that plan has all of `steps`."""
@@ -209,9 +214,9 @@ class StepReader:
         return reader
 
     def read(self, steps: range) -> Block:
-        """Reads `steps`, which must end by `plan.alike_until(steps.start)`. If the reader `collates`, one step."""
+        """Reads `steps`, which must end by `plan.uniform_steps_end(steps.start)`. With `per_sample`, one step."""
         drawn = self.ending_in(steps)._draw(steps)
-        if not self.collates:
+        if not self.per_sample:
             return Block(steps, drawn.size, self._read_rows(drawn))
         samples = split_rows(self._read_rows(drawn)) if self.built_in else self._read_samples(drawn)
         return Block(steps, drawn.size, self.make_batch(samples, steps.start, drawn.draw))
@@ -219,13 +224,13 @@ class StepReader:
     def host_batch(self, step: int) -> Tree:
         """The batch of `step` as NumPy arrays."""
         content = self.read(range(step, step + 1)).content
-        return content if self.collates else widen(content)
+        return content if self.per_sample else widen(content)
 
     def read_blocks(self, steps: range) -> list[Block | Failure]:
         """Reads any `steps` in as few blocks as possible. A step that cannot be read gets a `Failure`."""
         results, start = [], steps.start
         while start < steps.stop:
-            stop = start + 1 if self.collates else min(steps.stop, self.plan.alike_until(start))
+            stop = start + 1 if self.per_sample else min(steps.stop, self.plan.uniform_steps_end(start))
             results += self._try_block(range(start, stop))
             start = stop
         return results
@@ -257,7 +262,7 @@ class StepReader:
                     content=map_arrays(lambda leaf: np.array(as_numpy(leaf)), block.content)
                 )
             return [block]
-        except (ChunkFailure, RetryStep, EndOfStream) as error:
+        except (RetryStep, EndOfStream) as error:
             if len(steps) == 1:
                 cause = error if isinstance(error, EndOfStream) else error.error
                 return [Failure(steps.start, cause, skips_step=False)]
@@ -270,11 +275,11 @@ class StepReader:
     # Which rows the steps draw.
 
     def _draw(self, steps: range) -> _DrawnSteps:
-        step = self.plan.within(steps.start)
+        step = self.plan.check_step(steps.start)
         drawn = self._drawn  # Read it once, because other threads replace it.
         if drawn is None or step < drawn.steps.start or steps.stop > drawn.steps.stop:
             drawn = self._drawn = self._draw_ahead(steps, drawn)
-        each = len(drawn.draw.row) // len(drawn.steps)
+        each = len(drawn.draw.dataset_index) // len(drawn.steps)
         slots = slice((step - drawn.steps.start) * each, (steps.stop - drawn.steps.start) * each)
         columns = {name: column[slots].copy() for name, column in drawn.columns.items()}
         return _DrawnSteps(steps, drawn.size, _select(drawn.draw, slots), columns)
@@ -287,7 +292,7 @@ class StepReader:
         ahead = _DRAW_AHEAD_ROWS // len(rows)
         moving_forward = previous is not None and previous.steps.start <= step <= previous.steps.stop + ahead
         if moving_forward and plan.order != "custom":  # A user's sampler may fail at any step.
-            steps = range(step, max(steps.stop, min(step + ahead, plan.alike_until(step))))
+            steps = range(step, max(steps.stop, min(step + ahead, plan.uniform_steps_end(step))))
         try:
             draw = Draw(*(array.ravel() for array in plan.draw(steps, rows)))
         except Exception as error:
@@ -307,7 +312,7 @@ class StepReader:
                 real = self._first_bad_row(real, schema)
             raise add_step_note(error, drawn.steps.start, self.plan.names, real)  # noqa: B904
         if real is not draw:
-            rows = pad_rows(rows, len(draw.row), self._pad_id)
+            rows = pad_rows(rows, len(draw.dataset_index), self._pad_id)
         return rows | drawn.columns | self.columns.from_rows(rows)
 
     def _schema_with_streams(self, steps: range) -> Rows:
@@ -319,8 +324,7 @@ class StepReader:
         ]
         schema = common_schema([usual, *chunks])
         if len(steps) > 1 and changes_batches(usual, schema):
-            # A step's batch must not depend on the steps beside it. `_try_block` goes on to read each by itself.
-            raise ValueError("These steps may have batches of different shapes.")
+            raise _ReadStepsSeparately  # A step's batch must not depend on the steps beside it.
         return schema | self.columns.from_data(schema)
 
     def _gather(self, draw: Draw, caches: Sequence[BlockCache], schema: Rows | None) -> Rows:
@@ -332,15 +336,15 @@ class StepReader:
 
         def read(number: int, slots: slice | np.ndarray) -> Rows:
             if caches:
-                return caches[number].rows(draw.row[slots], draw.rank[slots])
-            return sources[number].rows(draw.row[slots], self.columns.data_names)
+                return caches[number].rows(draw.dataset_index[slots], draw.rank[slots])
+            return sources[number].rows(draw.dataset_index[slots], self.columns.data_names)
 
         if len(sources) == 1:
             return conform(read(0, slice(None)), schema) if schema else read(0, slice(None))
         if not caches and self._joined_windows is not None:
             with contextlib.suppress(DataError):  # The source's own error, below, locates the fault better.
-                return self._joined_windows.rows(draw.source, draw.row)
-        schema, count = schema or self._source_schema, len(draw.row)
+                return self._joined_windows.rows(draw.source, draw.dataset_index)
+        schema, count = schema or self._source_schema, len(draw.dataset_index)
         mixed = {name: np.empty((count, *like.shape[1:]), like.dtype) for name, like in schema.items()}
         for number, slots in _slots_by_source(draw):
             for name, column in conform(read(number, slots), schema).items():
@@ -349,8 +353,8 @@ class StepReader:
 
     def _first_bad_row(self, draw: Draw, schema: Rows | None) -> Draw:
         """Bisects a draw that cannot be read, to find the row that the error message should name."""
-        while len(draw.row) > 1:
-            middle = len(draw.row) // 2
+        while len(draw.dataset_index) > 1:
+            middle = len(draw.dataset_index) // 2
             for half in (_select(draw, slice(middle)), _select(draw, slice(middle, None))):
                 try:
                     self._gather(half, (), schema)
@@ -387,7 +391,7 @@ class StepReader:
 
             if self.plan.names[number] in self.streams:
                 return split_rows(datasets[number].rows(part.rank))
-            return datasets[number].read(part.row.tolist(), add_note)
+            return datasets[number].read(part.dataset_index.tolist(), add_note)
 
         if len(datasets) == 1:
             return read(0, draw)
@@ -398,7 +402,7 @@ class StepReader:
 
 
 def _select(draw: Draw, slots: slice | np.ndarray | list[int]) -> Draw:
-    return Draw(draw.source[slots], draw.row[slots], draw.rank[slots])
+    return Draw(draw.source[slots], draw.dataset_index[slots], draw.rank[slots])
 
 
 def _slots_by_source(draw: Draw) -> Iterator[tuple[int, np.ndarray]]:

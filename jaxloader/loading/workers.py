@@ -6,7 +6,8 @@ from collections.abc import Callable
 from typing import Any
 
 from jaxloader.aliases import Tree
-from jaxloader.loading.failures import Failure, RetryStep
+from jaxloader.errors import RetryStep
+from jaxloader.loading.failures import Failure
 from jaxloader.loading.samples import MakeBatch
 from jaxloader.loading.step_reader import Block, StepReader
 from jaxloader.processes import ProcessPool, WorkerDied

@@ -18,7 +18,7 @@ from jaxloader.corpus.formats.not_tokens import NotTokensError
 from jaxloader.corpus.formats.registry import FORMATS
 from jaxloader.corpus.load import load_tokens
 from jaxloader.corpus.manifest import MANIFEST_NAME, Manifest
-from jaxloader.corpus.output import Chunk, Origins, Summary, summarize
+from jaxloader.corpus.output import Origins, Summary, TokenChunk, summarize
 from jaxloader.corpus.store import Store
 from jaxloader.corpus.writer import OVERWRITE, checksum, is_corpus_file, locked_for_writing, write_manifest
 from jaxloader.errors import DataError
@@ -100,7 +100,7 @@ def convert(
 
 
 class _Source(NamedTuple):
-    chunks: Iterator[Chunk]
+    chunks: Iterator[TokenChunk]
     """The ids, which are checked to be in range."""
     store: Store | None = None
     """The corpus that the chunks come from, if they come from one."""
@@ -140,7 +140,7 @@ def _from_corpus(corpus: Corpus, keep: tuple[str, ...]) -> _Source:
     return _Source(_chunks_of_store(store), store, {shard.tokens.file.name for shard in store.shards})
 
 
-def _chunks_of_store(store: Store) -> Iterator[Chunk]:
+def _chunks_of_store(store: Store) -> Iterator[TokenChunk]:
     first = 0
     for start in range(0, store.length, CHUNK_TOKENS):
         stop = min(start + CHUNK_TOKENS, store.length)
@@ -155,7 +155,7 @@ def _chunks_of_store(store: Store) -> Iterator[Chunk]:
             ends = store.read_ends(first, last) - start
             columns = {name: values[first:last] for name, values in store.columns.items()}
             first = last
-        yield Chunk(ids, ends, store.read_learned(start, stop), columns)
+        yield TokenChunk(ids, ends, store.read_learned(start, stop), columns)
 
 
 def _from_record_files(src: object, keep: tuple[str, ...], storage_options: StorageOptions) -> _Source:
@@ -246,7 +246,7 @@ def _mask_of(ids: np.ndarray, labels: np.ndarray, location: RecordLocation) -> n
 
 def _in_chunks(
     documents: Iterable[_Document], keep: tuple[str, ...], names: Mapping[str, str] | None = None
-) -> Iterator[Chunk]:
+) -> Iterator[TokenChunk]:
     """Groups documents into chunks. Given the `names` of their files, the documents keep their origins."""
     group, tokens = [], 0
     for document in documents:
@@ -259,7 +259,9 @@ def _in_chunks(
         yield _as_chunk(group, keep, names)
 
 
-def _as_chunk(documents: list[_Document], keep: tuple[str, ...], names: Mapping[str, str] | None) -> Chunk:
+def _as_chunk(
+    documents: list[_Document], keep: tuple[str, ...], names: Mapping[str, str] | None
+) -> TokenChunk:
     ends = np.cumsum([len(document.ids) for document in documents])
     # A uint64 above 2^63 becomes negative, and so is refused.
     ids = np.concatenate([document.ids for document in documents], dtype=np.int64, casting="unsafe")
@@ -275,7 +277,7 @@ def _as_chunk(documents: list[_Document], keep: tuple[str, ...], names: Mapping[
         name: np.array([document.kept[n] for document in documents], object) for n, name in enumerate(keep)
     }
     origins = [_origin(document.location, names) for document in documents] if names else []
-    return with_typed_columns(Chunk(ids, ends, mask, columns, origins))
+    return with_typed_columns(TokenChunk(ids, ends, mask, columns, origins))
 
 
 def _origin(location: RecordLocation, names: Mapping[str, str]) -> Origins:
@@ -287,8 +289,8 @@ def _origin(location: RecordLocation, names: Mapping[str, str]) -> Origins:
 
 
 def _with_progress_and_warnings(
-    chunks: Iterable[Chunk], format: Format, total: int | None
-) -> Iterator[Chunk]:
+    chunks: Iterable[TokenChunk], format: Format, total: int | None
+) -> Iterator[TokenChunk]:
     """Yields the chunks under a progress bar. After the last one, warns of what `format` cannot hold."""
     tokens = documents = masked = 0
     columns: dict[str, None] = {}

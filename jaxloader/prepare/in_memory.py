@@ -8,7 +8,7 @@ from jaxloader.corpus.columns import common_dtype
 from jaxloader.corpus.corpus import Corpus
 from jaxloader.corpus.index import ShardIndex
 from jaxloader.corpus.manifest import TokenizerInfo
-from jaxloader.corpus.output import Chunk
+from jaxloader.corpus.output import TokenChunk
 from jaxloader.corpus.ragged import memory_extent
 from jaxloader.corpus.shards import Shard
 from jaxloader.prepare.origins import OriginTable
@@ -24,7 +24,7 @@ class CorpusBuilder:
         self._columns: dict[str, list[np.ndarray]] = {name: [] for name in column_names}
         self._origins: list[OriginTable] = []
 
-    def add(self, chunk: Chunk) -> None:
+    def add(self, chunk: TokenChunk) -> None:
         self._ids.append(chunk.ids)
         if chunk.ends is not None and len(chunk.ends):
             self._ends.append(chunk.ends + self.tokens)

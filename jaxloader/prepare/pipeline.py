@@ -13,7 +13,7 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import NamedTuple
 
 from jaxloader.corpus.columns import as_column
-from jaxloader.corpus.output import Chunk
+from jaxloader.corpus.output import TokenChunk
 from jaxloader.errors import DataError
 from jaxloader.prepare.checkpoints import Checkpoint
 from jaxloader.prepare.inputs import Part
@@ -146,7 +146,7 @@ def _count_bad_records(result: TaskResult, settings: Settings, skips: Checkpoint
     skips.examples += map(str, errors[: NAMED_BAD_RECORDS - len(skips.examples)])
 
 
-def with_typed_columns(chunk: Chunk) -> Chunk:
+def with_typed_columns(chunk: TokenChunk) -> TokenChunk:
     """Converts a chunk's columns from Python objects to arrays of numbers or text."""
     try:
         return chunk._replace(

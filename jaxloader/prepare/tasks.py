@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 from jaxloader.arguments import INT32_MAX
-from jaxloader.corpus.output import Chunk, Origins, id_dtype, origins_of
+from jaxloader.corpus.output import Origins, TokenChunk, id_dtype, origins_of
 from jaxloader.corpus.ragged import offsets
 from jaxloader.errors import DataError
 from jaxloader.prepare import long_documents
@@ -19,7 +19,7 @@ from jaxloader.text.encoder import Encoder
 from jaxloader.text.engines.base import END_OF_TEXT, Encoded, joined
 
 BadRecord = tuple[int, DataError]
-"""The error of a record or file that cannot be read, after the number of the task's documents that precede it."""
+"""For a record or file that cannot be read: how many of the task's documents precede it, and its error."""
 
 
 class Settings(NamedTuple):
@@ -83,7 +83,7 @@ class TaskResult(NamedTuple):
 
     documents: int
     """How many documents end in this task."""
-    chunk: Chunk | None
+    chunk: TokenChunk | None
     """The ids, or None if the task was only read. Its columns still hold Python objects."""
     text: TextForHashing | None
     """None if the corpus stays in memory."""
@@ -144,7 +144,7 @@ def _parse(task: UnparsedRecords, settings: Settings) -> Documents:
 # Encoding
 
 
-def _encode(documents: Documents, settings: Settings, warnings: dict[str, str]) -> Chunk:
+def _encode(documents: Documents, settings: Settings, warnings: dict[str, str]) -> TokenChunk:
     """Returns the ids of the documents. Each has the end id after it, and the start id if that was asked for."""
     encoder, piece = settings.encoder, documents.piece
     _warn_of_end_token_as_text(documents, encoder, warnings)
@@ -161,9 +161,9 @@ def _encode(documents: Documents, settings: Settings, warnings: dict[str, str]) 
     if settings.bos_id is not None and not (piece and piece.context_ids):
         ids, lengths = np.insert(ids, offsets(lengths), settings.bos_id), lengths + 1
     if piece and not piece.last:
-        return Chunk(ids, lengths[:0], columns={})
+        return TokenChunk(ids, lengths[:0], columns={})
     columns = {name: np.array(values, object) for name, values in documents.kept.items()}
-    return Chunk(ids, lengths.cumsum(), columns=columns, origins=documents.origins)
+    return TokenChunk(ids, lengths.cumsum(), columns=columns, origins=documents.origins)
 
 
 def _encode_documents(documents: Documents, encoder: Encoder, warnings: dict[str, str]) -> Encoded:

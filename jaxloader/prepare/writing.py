@@ -13,7 +13,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from jaxloader.corpus.manifest import ShardEntry
-from jaxloader.corpus.output import Chunk
+from jaxloader.corpus.output import TokenChunk
 from jaxloader.corpus.writer import ShardWriter
 from jaxloader.prepare import checkpoints
 from jaxloader.prepare.checkpoints import Checkpoint
@@ -42,7 +42,7 @@ class PartResult:
 class ShardSlice(NamedTuple):
     """What one task adds to one shard."""
 
-    chunk: Chunk | None
+    chunk: TokenChunk | None
     text_sha256: str | None
     """The hash of the shard's text, if this slice ends the shard."""
     next_task: int

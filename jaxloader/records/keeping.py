@@ -1,6 +1,6 @@
 """Reads the fields that `keep=` names, as the values of columns."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 
 import numpy as np
 
@@ -42,16 +42,3 @@ def needed_value(record: object, place: RecordLocation, name: str, option: str) 
             "Fill it in, or remove the record."
         )
     return value
-
-
-def number_column(name: str, values: Sequence[Value]) -> np.ndarray:
-    """Returns kept numbers as one array. Raises DataError if floats among them would round an integer."""
-    array = np.array(values)
-    if array.dtype.kind == "f":
-        for index in np.flatnonzero(abs(array) >= 2**53).tolist():
-            if values[index] != array[index].item():
-                raise DataError(
-                    f"The kept field {quoted(name)} holds both floats and the integer {values[index]}, which "
-                    "would be rounded as a float. Save all of its values as integers, or as text."
-                )
-    return array

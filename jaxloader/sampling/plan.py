@@ -31,7 +31,7 @@ class Draw(NamedTuple):
 
     source: np.ndarray
     """The source's number in the plan, or FILLER."""
-    row: np.ndarray
+    dataset_index: np.ndarray
     """The index into that source."""
     rank: np.ndarray
     """How many rows that source gave before this one."""
@@ -101,7 +101,7 @@ class Plan:
         whole, rest = self.step_at(self._max_rows if self.rows is None else min(self.rows, self._max_rows))
         return whole + (self.rows is not None and rest > 0 and not self.drop_last)
 
-    def within(self, step: int) -> int:
+    def check_step(self, step: int) -> int:
         """Returns `step`, or raises IndexError if it is past the end."""
         if step >= self.steps:
             raise IndexError(f"step {step} is past the end: this loader has {self.steps} steps")
@@ -112,7 +112,7 @@ class Plan:
         segment = self._segments[bisect_right(self._segments, step, key=lambda segment: segment.step) - 1]
         return segment.position + (step - segment.step) * segment.size
 
-    def reached(self, step: int) -> int:
+    def position_before_skip(self, step: int) -> int:
         """Returns the position where the step before `step` ends, which is before any rows skipped there."""
         return self.position(step) - self.skip.get(step, 0) * self.batch_size.at(step)
 
@@ -127,13 +127,13 @@ class Plan:
         size = self.batch_size.at(step)
         return size if filled or self.rows is None else min(size, self.rows - self.position(step))
 
-    def alike_until(self, step: int) -> int:
+    def uniform_steps_end(self, step: int) -> int:
         """Returns the next step that has another number of real rows or follows skipped rows, or else the end."""
         partial = self.steps if self.rows is None else self.step_at(self.rows)[0]
         return min(bound for bound in (*self.batch_size, *self.skip, partial, self.steps) if bound > step)
 
     def draw(self, steps: range, rows: np.ndarray) -> Draw:
-        """Draws these `rows` of `steps` as arrays [steps, rows]. The steps must end by `alike_until`."""
+        """Draws these `rows` of `steps` as arrays [steps, rows]. The steps must end by `uniform_steps_end`."""
         size = self.batch_size.at(steps.start)
         positions = self.position(steps.start) + size * np.arange(len(steps))[:, None] + rows
         if len(self.names) > 1:
@@ -148,7 +148,7 @@ class Plan:
             source[positions >= self.rows] = FILLER
         return Draw(source, indices, ranks)
 
-    def given(self, position: int) -> Counter[str]:
+    def rows_drawn_before(self, position: int) -> Counter[str]:
         """Counts how many of the rows before `position` each source gave."""
         stage = self._stages[self._stage_number(position)]
         return stage.given + Counter(interleave.count(stage.tree, position - stage.start))
@@ -159,8 +159,12 @@ class Plan:
         skipped: Counter[str] = Counter()
         for step in self.skip:
             if step < steps:
-                skipped += self.given(self.position(step)) - self.given(self.reached(step))
-        return self.given(min(self.reached(steps), self.rows or self._max_rows)) - skipped, skipped
+                skipped += self.rows_drawn_before(self.position(step)) - self.rows_drawn_before(
+                    self.position_before_skip(step)
+                )
+        return self.rows_drawn_before(
+            min(self.position_before_skip(steps), self.rows or self._max_rows)
+        ) - skipped, skipped
 
     def find(self, name: str, epoch: int, index: int) -> tuple[int, int] | None:
         """Returns the step and row that draw `index` in a source's `epoch`, or None. Not for random orders."""
@@ -215,13 +219,13 @@ class Plan:
     @cached_property
     def _totals(self) -> Counter[str]:
         """How many rows each source gives in the whole run."""
-        return self.given(min(self.reached(self.steps), self.rows or self._max_rows))
+        return self.rows_drawn_before(min(self.position_before_skip(self.steps), self.rows or self._max_rows))
 
     @cached_property
     def _stages(self) -> list[_Stage]:
         stages = [_Stage(0, interleave.build_tree(self.shares[0]), Counter(), {})]
         for (_, last_shares), (step, shares) in pairwise(self.shares.items()):
-            last, start = stages[-1], min(self.reached(step), MAX_POSITION)
+            last, start = stages[-1], min(self.position_before_skip(step), MAX_POSITION)
             length, given, debts = start - last.start, last.given.copy(), dict(last.debts)
             for name, count in interleave.count(last.tree, length).items():
                 numerator, denominator = last_shares[name].as_integer_ratio()
@@ -259,7 +263,7 @@ class Plan:
         # A call of the sampler has a large fixed cost, so each source pays it once for all stages.
         for name, parts in slots_of.items():
             source, slots = self.names.index(name), np.concatenate(parts)
-            draw.source[slots], draw.row[slots] = source, self._indices(source, draw.rank[slots])
+            draw.source[slots], draw.dataset_index[slots] = source, self._indices(source, draw.rank[slots])
         return draw
 
     def _call_custom_sampler(self, step: int, size: int) -> np.ndarray:

@@ -12,13 +12,14 @@ from collections.abc import Callable, Iterator, Sequence
 import numpy as np
 
 from jaxloader.datasets.rows import Rows
-from jaxloader.streams.source import ChunkFailure, Failures, StreamSource
+from jaxloader.errors import RetryStep
+from jaxloader.streams.source import Failures, StreamSource
 
 
 class ReadAhead:
     """Reads a stream for one iterator, and builds the next chunk while the current one is drawn from.
 
-    Every error is raised as a `ChunkFailure`. A chunk that has failed is not built again until the iterator has
+    Every error is raised as a `RetryStep`. A chunk that has failed is not built again until the iterator has
     raised its error and made a new `ReadAhead`, so that no error goes unseen.
     """
 
@@ -84,7 +85,7 @@ def _build_after(source: StreamSource, failures: Failures, index: int, rows: int
 def _as_chunk_failure() -> Iterator[None]:
     try:
         yield
-    except ChunkFailure:
+    except RetryStep:
         raise
     except Exception as error:
-        raise ChunkFailure(error) from None
+        raise RetryStep(error) from None

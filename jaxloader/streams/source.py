@@ -14,7 +14,7 @@ import numpy as np
 
 from jaxloader.datasets.base import Fingerprint, RowTokens, Source
 from jaxloader.datasets.rows import Rows, common_schema
-from jaxloader.errors import DataError
+from jaxloader.errors import DataError, RetryStep
 from jaxloader.sampling.samplers import MAX_SIZE
 from jaxloader.spans import Span
 from jaxloader.streams.building import Chunk, ChunkBuilder
@@ -152,7 +152,7 @@ class StreamSource:
     def chunk(self, index: int, failures: Failures | None = None) -> Chunk | None:
         """Returns a chunk that has been counted, or the one after those. None if the stream has ended before it.
 
-        An error is stored in `failures`, and while it is there, `ChunkFailure` is raised without another try.
+        An error is stored in `failures`, and while it is there, `RetryStep` is raised without another try.
         """
         with self._changed:
             while (chunk := self._built.get(index)) is None and self._busy:
@@ -208,8 +208,8 @@ class StreamSource:
         keys = [key for key in now if before.get(key) != now[key]]
         changes = "".join(f" Its {key} was {before.get(key)} and is now {now[key]}." for key in keys)
         return (
-            f"{start} of {self._builder.label} has other rows than it had.{changes} Use the files, the tokenizer and "
-            "the build of that run."
+            f"{start} of {self._builder.label} differs from the saved state.{changes} Use the same files, "
+            "tokenizer and build function as the saved run."
         )
 
     def _rows_counted(self) -> int:
@@ -237,7 +237,7 @@ class StreamSource:
 
     def _try_building(self, index: int, failures: Failures) -> Chunk | None:
         if index in failures:
-            raise ChunkFailure(failures[index])
+            raise RetryStep(failures[index])
         try:
             chunk = self._build_again(index) if index < len(self._counted) else self._build_next()
         except Exception as error:
@@ -284,10 +284,3 @@ class StreamSource:
 
 Failures = dict[int, Exception]
 """The errors that one iterator has met, by the index of the chunk."""
-
-
-class ChunkFailure(Exception):
-    """Carries an error of a stream to the iterator, which raises it and does not skip the step."""
-
-    def __init__(self, error: Exception) -> None:
-        self.error = error

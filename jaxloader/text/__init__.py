@@ -1,1 +1,1 @@
-"""Tokenizers, record files, and prompt and chat templates."""
+"""Tokenizers, templates, and the recipes that turn a record into ids and a loss mask."""

@@ -27,10 +27,10 @@ class Rendered(NamedTuple):
 
     marked: Marked
     turns: list[Turn]
-    """The answers that are learned. Their ranges are not positions in `marked`."""
+    """The answers that are learned. Their ranges index the template's output. For `marked`, use its own."""
     dropped: list[Dropped]
     """What the template left out."""
-    has_typed_token: bool
+    has_literal_special_token: bool
     """Whether a message starts or ends with the text of a special token."""
 
 
@@ -76,7 +76,7 @@ class _Prepared(NamedTuple):
     messages: list[Message]
     variables: Variables
     text: str
-    has_typed_token: bool
+    has_literal_special_token: bool
 
 
 class ChatRenderer:
@@ -194,7 +194,7 @@ class ChatRenderer:
     def _finish(
         self, chat: Chat, prepared: _Prepared, turns: list[Turn], text: str, learned: list[Range]
     ) -> Rendered:
-        messages, variables, whole_text, has_typed_token = prepared
+        messages, variables, whole_text, has_literal_special_token = prepared
         dropped = [Dropped(turn.number, CALLS) for turn in turns if turn.lost_calls]
         dropped += find_dropped(
             self.template, messages, variables, whole_text, [turn.number for turn in turns]
@@ -203,7 +203,7 @@ class ChatRenderer:
             if value not in ("", [], {}) and not self.template.mentions(name):
                 dropped.append(Dropped(None, f"the variable {quoted(name)}"))
         marked = self._specials.unescape(text, [(start, end) for start, end in learned if start < end])
-        return Rendered(marked, turns, dropped, has_typed_token)
+        return Rendered(marked, turns, dropped, has_literal_special_token)
 
 
 def _with_text_content(message: Message) -> Message:

@@ -22,18 +22,18 @@ from jaxloader.text.engines.base import Marked
 from jaxloader.text.fields import Fields, Record
 from jaxloader.text.marked import Sequences
 from jaxloader.text.messages import Chat, Message, is_learned, read_chat, text_of
-from jaxloader.text.notes import EMPTY_ANSWER, INTERNAL, TYPED_TOKEN, NoteCounts, count_of
+from jaxloader.text.notes import COUNTER_PREFIX, EMPTY_ANSWER, TYPED_TOKEN, NoteCounts, count_of
 from jaxloader.text.recipe import Recipe
 from jaxloader.text.special_tokens import SpecialTokens
 from jaxloader.text.tokenizer import encoder_of, load_tokenizer
 from jaxloader.text.tool_calls import remove_null_padding
 from jaxloader.text.turns import Turn
 
-_ANSWER = INTERNAL + "answer"
+_ANSWER = COUNTER_PREFIX + "answer"
 """Counts the answers that are learned."""
-_MISMATCH = INTERNAL + "mismatch "
+_MISMATCH = COUNTER_PREFIX + "mismatch "
 """Counts those that do not start where the generation prompt ends. JSON follows: see `_describe`."""
-_MALFORMED = INTERNAL + "malformed"
+_MALFORMED = COUNTER_PREFIX + "malformed"
 """Counts the rows of learn="each" whose answer cannot follow its prompt, as with reasoning after "</think>"."""
 _DROPPED = (
     "The chat template leaves out {what} of {{records}}. Pass a template= that writes it, or remove it from the "
@@ -79,7 +79,9 @@ class ChatRecipe(Recipe[list[Marked]]):
         """Renders the examples of one chat, and notes any problems in `record`."""
         chat, messages = remove_null_padding(chat, record), chat.messages
         learned = [
-            n for n, message in enumerate(messages) if is_learned(message, record) and n >= chat.shared
+            n
+            for n, message in enumerate(messages)
+            if is_learned(message, record) and n >= chat.prompt_messages
         ]
         if self.learn == "last":
             learned = [n for n in learned[-1:] if all(m["role"] != "assistant" for m in messages[n + 1 :])]
@@ -137,7 +139,7 @@ class ChatRecipe(Recipe[list[Marked]]):
                 record.note(_DROPPED_REASONING)
             else:
                 record.note(_DROPPED.format(what=what))
-        if rendered.has_typed_token:
+        if rendered.has_literal_special_token:
             record.note(TYPED_TOKEN)
         return rendered
 
@@ -162,6 +164,7 @@ class ChatRecipe(Recipe[list[Marked]]):
     def _mismatch_warning(self, notes: NoteCounts) -> list[str]:
         kinds = {note.removeprefix(_MISMATCH): notes[note] for note in notes if note.startswith(_MISMATCH)}
         count, total = sum(count for count, _ in kinds.values()), count_of(notes, _ANSWER)
+        # A few answers without reasoning are normal in a dataset that has it, so a minority gives no warning.
         if 2 * count <= total and _MALFORMED not in notes:
             return []
         _, first = next(iter(kinds.values()))

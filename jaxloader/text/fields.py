@@ -13,10 +13,10 @@ from jaxloader.errors import DataError
 from jaxloader.records import Raw, RecordLocation, fold, parse_nested, text_field
 from jaxloader.records.fields import as_record, field_at, is_there, listed, matching, path_prefixes
 from jaxloader.text import schemas
-from jaxloader.text.notes import INTERNAL, RECORD, NoteCounts, count_of
+from jaxloader.text.notes import COUNTER_PREFIX, RECORD, NoteCounts, count_of
 from jaxloader.text.schemas import Schema
 
-_MISSING = INTERNAL + "missing "
+_MISSING = COUNTER_PREFIX + "missing "
 _SWITCHES = ("on", "off", "true", "false")
 _BLANKS = ("", "None", "nan", "null", "[]", "{}")
 _BESIDE_MESSAGES = ("tools", "system")

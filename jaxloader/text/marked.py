@@ -46,7 +46,9 @@ def encode_marked(engine: Engine, items: Sequence[Marked], is_continuation: np.n
 
     edges = learned.ravel()
     in_special = spans.ravel().searchsorted(edges, "right") % 2 == 1
-    cuts = np.unique(np.concatenate([bounds, spans.ravel(), edges[~in_special & (not engine.locates)]]))
+    # A tokenizer that reports no character offsets must also be cut wherever learning starts or stops.
+    mask_cuts = edges[:0] if engine.locates else edges[~in_special]
+    cuts = np.unique(np.concatenate([bounds, spans.ravel(), mask_cuts]))
     parts = np.array([text[start:stop] for start, stop in itertools.pairwise(cuts.tolist())], object)
     special = np.zeros(len(parts), bool)
     special[cuts.searchsorted(spans[:, 0])] = True

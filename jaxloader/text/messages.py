@@ -32,7 +32,8 @@ _ROLE_NAMES = {
     **dict.fromkeys(("gpt", "chatgpt", "bot", "ai", "model"), "assistant"),
 }
 _OWN_KEYS = frozenset({"role", "from", "content", "value", "tool_calls", "function_call"})
-_YES_NO = {"1": True, "1.0": True, "true": True, "0": False, "0.0": False, "false": False}
+_YES_NO = dict.fromkeys(("1", "1.0", "true", "yes", "on"), True)
+_YES_NO |= dict.fromkeys(("0", "0.0", "false", "no", "off"), False)
 _LEARN_FLAGS = frozenset(
     "weight loss train training trainable loss_mask step_loss_mask loss_weight loss_scale".split()  # noqa: SIM905
 )
@@ -65,14 +66,14 @@ class Chat(NamedTuple):
 
     messages: list[Message]
     tools: list[object] | None
-    shared: int
+    prompt_messages: int
     """The number of messages at the start that belong to the prompt, and so are never learned."""
     variables: JsonObject
     """The record's own variables for the template."""
 
     def prompt(self) -> list[Message]:
         """Returns the messages before the record's response or, if it has none, before a final answer."""
-        messages, shared = self.messages, self.shared
+        messages, shared = self.messages, self.prompt_messages
         answers = [n for n in range(shared, len(messages)) if messages[n]["role"] == "assistant"]
         if answers and shared and messages[shared - 1]["role"] != "system":
             return messages[: answers[0]]
@@ -152,8 +153,10 @@ def _read_variables(record: Record) -> JsonObject:
     given = {} if given == "null" else parse_nested(given) or {}
     if not isinstance(given, Mapping):
         raise DataError(f"{record.place}: chat_template_kwargs must be an object, not {describe(given)}.")
-    if thinking not in (None, ""):
-        given = {"enable_thinking": fold(thinking) not in ("false", "0", "0.0"), **given}
+    if fold(thinking) not in ("", "none", "null", "nan"):
+        if (switch := _YES_NO.get(fold(thinking))) is None:
+            raise DataError(f"{record.place}: enable_thinking must be true or false, not {thinking!r:.40}.")
+        given = {"enable_thinking": switch, **given}
     given = {name: value for name, value in given.items() if value is not None}
     return to_json_types(given, record.place, "chat_template_kwargs")
 

@@ -1,7 +1,7 @@
 """Notes: what reading the records found, counted so that a dataset can give one warning for all of them.
 
 A note is a sentence for the user. In it, `{records}` or `{pairs}` stands for the number of records that gave the
-note, and the place of the first. A note that starts with INTERNAL is only counted, and is never shown.
+note, and the place of the first. A note that starts with COUNTER_PREFIX is only counted, and is never shown.
 """
 
 from collections.abc import Iterable
@@ -9,8 +9,8 @@ from collections.abc import Iterable
 from jaxloader.records import RecordLocation
 from jaxloader.terminal import counted
 
-INTERNAL = "="
-RECORD = INTERNAL + "record"
+COUNTER_PREFIX = "="
+RECORD = COUNTER_PREFIX + "record"
 """Every record gives this note, so its count is the number of records."""
 EMPTY_ANSWER = "There is an empty answer in {records}. Remove such records, unless you intend that."
 TYPED_TOKEN = (
@@ -45,7 +45,9 @@ def format_notes(counts: NoteCounts) -> list[str]:
     # If only one of many records types a special token, its text is probably about that token.
     ignored = TYPED_TOKEN if count_of(counts, TYPED_TOKEN) == 1 < count_of(counts, RECORD) else None
     return [
-        _format(note, *counts[note]) for note in counts if not note.startswith(INTERNAL) and note != ignored
+        _format(note, *counts[note])
+        for note in counts
+        if not note.startswith(COUNTER_PREFIX) and note != ignored
     ]
 
 

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import jaxloader as jl
-from jaxloader.corpus.output import Chunk
+from jaxloader.corpus.output import TokenChunk
 from jaxloader.corpus.writer import ShardWriter
 from jaxloader.storage.discovery import locate
 
@@ -86,7 +86,7 @@ def test_numbers_that_one_type_holds_are_kept_exactly(values):
 def written(folder, values):
     with ShardWriter(locate(str(folder)), np.uint16) as writer:
         for value in values:
-            writer.add(Chunk(np.array([1]), np.array([1]), columns={"value": np.array([value])}))
+            writer.add(TokenChunk(np.array([1]), np.array([1]), columns={"value": np.array([value])}))
         return np.load(folder / writer.publish(0, 0).column_files["value"]).tolist()
 
 

@@ -331,3 +331,15 @@ def test_chats_with_reasoning_and_tools_train_a_model_that_is_asked_as_transform
         assert not re.search("QUESTION|RESULT", tok.decode(labels[labels != -100]))
         losses.append(float(example.train_step(*state, batch)))
     assert len(packed) < 45 and losses[-1] < 0.75 * losses[0]
+
+
+def test_a_records_enable_thinking_is_read_as_people_spell_it_or_refused():
+    def is_off(value):
+        record = {"messages": PLAIN[:1], "enable_thinking": value}
+        prompt = jl.PromptDataset([record], "bytes", 64, template=THINKER).prompt(record)
+        return jl.load_tokenizer("bytes").decode(prompt).endswith("</think>")
+
+    assert all(map(is_off, [False, 0, "False", "off", "no"]))
+    assert not any(map(is_off, [True, 1.0, "on", "yes", None, "", "None"]))
+    with pytest.raises(jl.DataError, match="enable_thinking must be true or false, not 'auto'"):
+        is_off("auto")

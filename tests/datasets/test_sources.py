@@ -10,7 +10,7 @@ import pytest
 
 import jaxloader as jl
 from jaxloader.datasets.base import schema_of, source_of
-from jaxloader.datasets.rows import part, widen
+from jaxloader.datasets.rows import strip_prefix, widen
 from jaxloader.spans import Span
 from tests.batches import assert_same, corpus_of
 
@@ -98,7 +98,7 @@ def test_every_read_has_the_schema_of_an_empty_one(source):
         rows = read(source, indices)
         assert {name: (c.shape[1:], c.dtype) for name, c in rows.items()} == form
         assert all(len(c) == len(indices) and c.flags.c_contiguous for c in rows.values())
-    assert not part(schema_of(source), "columns")
+    assert not strip_prefix(schema_of(source), "columns")
 
 
 def test_rows_are_fresh(source):

@@ -12,7 +12,7 @@ from jax._src.interpreters import pxla
 
 import jaxloader as jl
 from jaxloader.devices import placement, programs
-from jaxloader.devices.layout import for_rank
+from jaxloader.devices.layout import for_ndim
 from tests.batches import assert_same, compiling_at_once, corpus_of, layouts, numbered
 
 pytestmark = pytest.mark.slow
@@ -181,7 +181,7 @@ def test_every_way_to_a_batch_works_in_jaxs_strict_modes(layout):
     packed = jl.DataLoader(jl.pack(jl.ExampleDataset(corpus, 8)), 8, **options)
     windows = jl.DataLoader(jl.TokenDataset(corpus, 8, isolate_documents=True), 8, skip={1: 2}, **options)
     samples = jl.DataLoader([np.nan] * 99, 8, prefetch=2, sharding=LAYOUTS[layout])
-    step = jax.device_put(np.int32(9), for_rank(LAYOUTS[layout], 0))
+    step = jax.device_put(np.int32(9), for_ndim(LAYOUTS[layout], 0))
     with strict_modes(), compiling_at_once():
         for loader in (packed, samples):
             assert_same(next(itertools.islice(loader, 9, None)), loader.host_batch(9))

@@ -12,7 +12,7 @@ import pytest
 import jaxloader as jl
 from jaxloader.cli.main import main
 from jaxloader.corpus.manifest import parse_manifest
-from jaxloader.corpus.output import Chunk, Origins
+from jaxloader.corpus.output import Origins, TokenChunk
 from jaxloader.corpus.writer import write_folder
 from jaxloader.storage.discovery import locate
 from tests.prepare.support import as_jsonl, byte_ids, contents, documents_in, manifest_of, write
@@ -75,7 +75,7 @@ def test_a_folder_of_format_2_opens_in_every_release():
 def write_masked(folder):
     mask = np.array([1] * 7 + [0, 0, 1, 0, 1], bool)
     columns = {name: np.array(values) for name, values in COLUMNS.items()}
-    chunk = Chunk(
+    chunk = TokenChunk(
         np.arange(70_000, 70_012), np.array([3, 7, 7, 12]), mask, columns, [Origins("a.jsonl", "line", 1, 4)]
     )
     with pytest.MonkeyPatch.context() as patch:
@@ -106,7 +106,7 @@ def test_format_2_reads_as_its_page_says_without_jaxloader():
 def test_only_a_mask_that_hides_something_makes_a_folder_format_2(tmp_path):
     ids, ends, columns = np.arange(4), np.array([4]), {"score": np.array([1.5])}
     for name, mask, expected in (("none", None, 1), ("all", ids >= 0, 1), ("some", ids > 0, 2)):
-        write_folder(locate(tmp_path / name), [Chunk(ids, ends, mask, columns)])
+        write_folder(locate(tmp_path / name), [TokenChunk(ids, ends, mask, columns)])
         assert manifest_of(tmp_path / name)["format"] == expected
     write(tmp_path / "some/manifest.json", json.dumps({**manifest_of(tmp_path / "some"), "format": 1}))
     with pytest.raises(jl.DataError, match='"format" is 1, but its shards make it 2'):
@@ -118,12 +118,12 @@ def test_a_column_widens_from_integers_to_floats_but_never_mixes_numbers_and_tex
     tmp_path, monkeypatch, shard_tokens
 ):
     def chunks(*values):
-        return [Chunk(np.array([7]), np.array([1]), None, {"x": np.array([value])}) for value in values]
+        return [TokenChunk(np.array([7]), np.array([1]), None, {"x": np.array([value])}) for value in values]
 
     monkeypatch.setattr("jaxloader.corpus.writer.SHARD_TOKENS", shard_tokens)
     write_folder(locate(tmp_path / "a"), chunks(True, 3, 3.5, 4))
     assert jl.load_tokens(tmp_path / "a").columns["x"].tolist() == [1, 3, 3.5, 4]
-    for bad in (chunks(3, "three"), [*chunks(3), Chunk(np.array([7]), np.array([1]))]):
+    for bad in (chunks(3, "three"), [*chunks(3), TokenChunk(np.array([7]), np.array([1]))]):
         with pytest.raises(jl.DataError, match="'x'"):
             write_folder(locate(tmp_path / "b"), bad)
         assert contents(tmp_path / "b") == {}

@@ -8,7 +8,7 @@ import numpy as np
 
 from jaxloader.corpus.index import unsorted_ends_error
 from jaxloader.corpus.manifest import TokenizerInfo
-from jaxloader.corpus.output import Chunk, GrowingArray, Summary
+from jaxloader.corpus.output import GrowingArray, Summary, TokenChunk
 from jaxloader.corpus.shards import Shard
 from jaxloader.errors import DataError
 from jaxloader.storage.files import HEAD_BYTES, Extent, File
@@ -70,7 +70,7 @@ class Format(NamedTuple):
     """One line, for the command's help."""
     read: Callable[[Candidate], Shard | None]
     """Returns None if the file has another format."""
-    write: Callable[[Target, Iterable[Chunk]], Summary]
+    write: Callable[[Target, Iterable[TokenChunk]], Summary]
     holds: tuple[str, ...] = ()
     """Which of a chunk's "ends", "mask" and "columns" it writes."""
     side_files: Callable[[Location], list[Location]] = lambda _: []
@@ -112,7 +112,7 @@ def last_end(ends: Extent) -> int:
 
 
 def write_ids(
-    file: IO[bytes], chunks: Iterable[Chunk], offset: int = 0, ends: GrowingArray | None = None
+    file: IO[bytes], chunks: Iterable[TokenChunk], offset: int = 0, ends: GrowingArray | None = None
 ) -> GrowingArray:
     """Writes the ids after `offset` bytes, in 16 bits if they all fit, and the documents' ends to `ends`."""
     ids = GrowingArray(file, np.uint16, offset)

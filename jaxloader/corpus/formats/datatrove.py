@@ -21,7 +21,7 @@ from jaxloader.corpus.formats.base import (
 )
 from jaxloader.corpus.formats.raw import UINT32, guess_dtype
 from jaxloader.corpus.index import ShardIndex
-from jaxloader.corpus.output import Chunk, GrowingArray, Summary
+from jaxloader.corpus.output import GrowingArray, Summary, TokenChunk
 from jaxloader.corpus.shards import Shard
 from jaxloader.errors import DataError
 from jaxloader.storage.files import Extent
@@ -95,7 +95,7 @@ def owner(side: Location) -> Location | None:
     return folder / stem if stem.endswith(".ds") else None
 
 
-def write(target: Target, chunks: Iterable[Chunk]) -> Summary:
+def write(target: Target, chunks: Iterable[TokenChunk]) -> Summary:
     name = target.location.name
     with target.temporary_files(f"{name}.index", f"{name}.metadata") as (file, index, metadata):
         ids = write_ids(file, chunks, ends=(ends := GrowingArray(index, np.int64)))

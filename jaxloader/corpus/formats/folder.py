@@ -24,7 +24,7 @@ from jaxloader.corpus.manifest import (
     is_text_column,
     parse_manifest,
 )
-from jaxloader.corpus.output import Chunk, Summary, describe_origin, summarize
+from jaxloader.corpus.output import Summary, TokenChunk, describe_origin, summarize
 from jaxloader.corpus.shards import Shard
 from jaxloader.corpus.writer import write_folder
 from jaxloader.errors import DataError
@@ -202,7 +202,7 @@ def _lines(origins: _OriginsFile) -> list[bytes] | None:
     return (location.read() or b"").splitlines() if location.parent.has(location.name) else None
 
 
-def write(target: Target, chunks: Iterable[Chunk]) -> Summary:
+def write(target: Target, chunks: Iterable[TokenChunk]) -> Summary:
     manifest = write_folder(target.location, chunks, overwrite=target.overwrite, tokenizer=target.tokenizer)
     return summarize(str(target.location), manifest)
 

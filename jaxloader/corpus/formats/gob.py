@@ -8,7 +8,7 @@ from functools import partial
 import numpy as np
 
 from jaxloader.corpus.formats.base import Candidate, Format, Target, damaged_file_error
-from jaxloader.corpus.output import Chunk, Summary
+from jaxloader.corpus.output import Summary, TokenChunk
 from jaxloader.corpus.shards import Shard
 from jaxloader.errors import DataError
 from jaxloader.storage.files import HEAD_BYTES, DecodedFile, Extent, File
@@ -231,7 +231,7 @@ def _values(words: np.ndarray, ends: np.ndarray) -> np.ndarray:
     return values
 
 
-def write(target: Target, chunks: Iterable[Chunk]) -> Summary:
+def write(target: Target, chunks: Iterable[TokenChunk]) -> Summary:
     _check_length(target.tokens or 0)
     # A message begins with its length, so the numbers go to a temporary file first.
     with target.temporary_files() as (file,), target.location.parent.temporary_file() as numbers:

@@ -15,7 +15,7 @@ from jaxloader.corpus.formats.base import (
     damaged_file_error,
     write_ids,
 )
-from jaxloader.corpus.output import Chunk, Summary
+from jaxloader.corpus.output import Summary, TokenChunk
 from jaxloader.corpus.shards import Shard
 from jaxloader.errors import DataError
 
@@ -50,7 +50,7 @@ def read(candidate: Candidate) -> Shard | None:
     return Shard("llmc", checked_extent(file, HEADER, count, dtype, "its llm.c header"))
 
 
-def write(target: Target, chunks: Iterable[Chunk]) -> Summary:
+def write(target: Target, chunks: Iterable[TokenChunk]) -> Summary:
     _check_count(target.tokens or 0)
     with target.temporary_files() as (file,):
         ids = write_ids(file, chunks, HEADER)

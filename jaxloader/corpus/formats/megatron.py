@@ -19,7 +19,7 @@ from jaxloader.corpus.formats.base import (
     write_ids,
 )
 from jaxloader.corpus.index import ShardIndex
-from jaxloader.corpus.output import Chunk, GrowingArray, Summary
+from jaxloader.corpus.output import GrowingArray, Summary, TokenChunk
 from jaxloader.corpus.shards import Shard
 from jaxloader.errors import DataError
 from jaxloader.storage.files import Extent, File
@@ -116,7 +116,7 @@ def _both_ends(count: int) -> list[tuple[int, int]]:
     return [(0, count)] if count else []
 
 
-def write(target: Target, chunks: Iterable[Chunk]) -> Summary:
+def write(target: Target, chunks: Iterable[TokenChunk]) -> Summary:
     folder, name = target.location.parent, target.location.name
     stem = name[:-4] if name.endswith((".bin", ".idx")) else name
     target = target._replace(location=folder / f"{stem}.bin")

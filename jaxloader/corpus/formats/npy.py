@@ -17,7 +17,7 @@ from jaxloader.corpus.formats.base import (
     damaged_file_error,
     write_ids,
 )
-from jaxloader.corpus.output import Chunk, GrowingArray, Summary
+from jaxloader.corpus.output import GrowingArray, Summary, TokenChunk
 from jaxloader.corpus.shards import Shard
 from jaxloader.errors import DataError
 from jaxloader.storage.files import Extent, File
@@ -91,7 +91,7 @@ def write_header(array: GrowingArray) -> IO[bytes]:
     return array.file
 
 
-def write(target: Target, chunks: Iterable[Chunk]) -> Summary:
+def write(target: Target, chunks: Iterable[TokenChunk]) -> Summary:
     with target.temporary_files() as (file,):
         write_header(ids := write_ids(file, chunks, HEADER))
     return target.summary(ids.dtype.name, ids.length)

@@ -12,7 +12,7 @@ import numpy as np
 from jaxloader.corpus.formats import gob
 from jaxloader.corpus.formats.base import COPY_AGAIN, Candidate, Format, Target, write_ids
 from jaxloader.corpus.formats.not_tokens import refuse_other_files
-from jaxloader.corpus.output import Chunk, Summary
+from jaxloader.corpus.output import Summary, TokenChunk
 from jaxloader.corpus.shards import Shard
 from jaxloader.errors import DataError
 from jaxloader.storage.files import HEAD_BYTES, Extent, File, ReadRequest
@@ -204,7 +204,7 @@ def _have_similar_sizes(first: np.ndarray, second: np.ndarray) -> bool:
     return bool(abs(np.log2((first + 1) / (second + 1)).mean()) < 1 + 16 / len(first) ** 0.5)
 
 
-def write(target: Target, chunks: Iterable[Chunk]) -> Summary:
+def write(target: Target, chunks: Iterable[TokenChunk]) -> Summary:
     with target.temporary_files() as (file,):
         ids = write_ids(file, chunks)
     return target.summary(ids.dtype.name, ids.length)

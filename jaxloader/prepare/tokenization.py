@@ -38,6 +38,7 @@ from jaxloader.prepare.separators import MAX_SEPARATOR
 from jaxloader.prepare.tasks import Settings
 from jaxloader.prepare.verification import check_files
 from jaxloader.prepare.writing import PartResult, shard_hashes, write_part, write_parts_in_order
+from jaxloader.records.load import has_record_suffix
 from jaxloader.storage.discovery import StorageOptions, locate_output_folder
 from jaxloader.storage.locations import Location
 from jaxloader.storage.locks import Lock
@@ -153,12 +154,13 @@ def tokenize(
         files = list_inputs(source, storage_options, folder)
         shard_size = shard_size or _default_shard_size(total_size(files))
         parts = group_into_parts(files, shard_size)
-    elif separator is not None:
-        raise ValueError(
-            "separator applies only to text files. Each record is one document: split its text first."
-        )
     else:
         shard_size, parts = shard_size or _ITERABLE_SHARD_SIZE, [Part(0, records=source)]
+    if separator is not None and all(has_record_suffix(f.location) for part in parts for f in part.files):
+        raise ValueError(
+            "separator applies only to text files, but the inputs are all records. Each record is one document: "
+            "split its text first."
+        )
     existing = folder and existing_corpus(folder, overwrite)
 
     encoder = _load_encoder(tokenizer, bos)
@@ -172,7 +174,7 @@ def tokenize(
         shard_size=None if folder is None else shard_size,
         task_size=_task_size(encoder, shard_size, max_tokens),
     )
-    job = _Job(settings, parts, max_tokens, workers, ray, operator.length_hint(inputs))
+    job = _Job(settings, parts, max_tokens, workers, ray, _record_count(inputs))
     if folder is None:
         return _to_memory(job)
     if existing:
@@ -199,6 +201,14 @@ def tokenize(
 def _token_count(value: object) -> int:
     """People write large counts as floats, such as 20e6."""
     return integer("max_tokens", int(value) if isinstance(value, float) and value.is_integer() else value, 1)
+
+
+def _record_count(inputs: object) -> int:
+    """Returns the total for the progress bar, or 0. A streaming dataset's `__len__` may raise any error."""
+    try:
+        return operator.length_hint(inputs)
+    except Exception:
+        return 0
 
 
 def _check_separator(separator: str) -> None:

@@ -109,6 +109,17 @@ def test_a_corpus_in_memory_is_like_the_folder_of_the_same_files(tmp_path):
     assert np.array_equal(next(resumed).labels, next(run).labels)
 
 
+def test_an_iterable_whose_length_is_not_implemented_is_read():
+    class Streaming:
+        def __iter__(self):
+            return iter([{"text": "a"}, {"text": "b"}])
+
+        def __len__(self):
+            raise NotImplementedError
+
+    assert jl.tokenize(Streaming(), "bytes")[:].tolist() == [ord("a"), END, ord("b"), END]
+
+
 def test_loaded_records_keep_their_lines(tmp_path):
     records = jl.load_records(write(tmp_path / "web.jsonl", as_jsonl("ab") + b"\n" + as_jsonl("c")))
     assert origins_of(jl.tokenize(records[::-1], "bytes")) == ["web.jsonl:4", "web.jsonl:2", "web.jsonl:1"]
@@ -284,9 +295,16 @@ def test_a_separator_that_cannot_be_meant_is_told(tmp_path):
         (source, "", ValueError),
         (source, b"#", TypeError),
         (RECORDS, "#", ValueError),
+        (write(tmp_path / "records.jsonl", '{"text": "a#b"}\n'), "#", ValueError),
     ]:
         with pytest.raises(error, match="separator"):
             jl.tokenize(inputs, "bytes", separator=separator)
+
+
+def test_a_separator_splits_the_text_files_among_files_of_records(tmp_path):
+    files = [write(tmp_path / "1.jsonl", '{"text": "a#b"}\n'), write(tmp_path / "2.txt", "c#d")]
+    jl.tokenize(files, "bytes", tmp_path / "out", separator="#")
+    assert documents_in(tmp_path / "out") == byte_ids(["a#b", "c", "d"])
 
 
 def test_work_done_with_another_separator_is_not_reused(tmp_path):

@@ -65,7 +65,7 @@ class DataLoader:
         collate: A function that turns a list of samples into a batch. The default is `stack_collate`.
         workers: The number of threads that prepare steps. 0 chooses one, or three for remote data. Use more when
             reading waits for I/O. The batches and their order do not depend on it.
-        processes: The number of worker processes in which an iterator reads, transforms and per_sample. Use them when
+        processes: The number of worker processes in which an iterator reads, transforms and collates. Use them when
             that work is slow Python code. The batches, state and errors are the same as without.
         prefetch: How many steps may be prepared ahead. By default the loader chooses. 0 starts no thread.
         pin_memory: Whether to send batches through page-locked host memory. It has no effect on a CPU, or without

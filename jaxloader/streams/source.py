@@ -19,8 +19,10 @@ from jaxloader.sampling.samplers import MAX_SIZE
 from jaxloader.spans import Span
 from jaxloader.streams.building import Chunk, ChunkBuilder
 from jaxloader.streams.chunks import ChunkStart
+from jaxloader.terminal import warn
 
 _RECENT_CHUNKS = 3
+_EMPTY_CHUNKS_BEFORE_WARNING = 100
 
 
 class CountedChunk(NamedTuple):
@@ -70,6 +72,7 @@ class StreamSource:
         self._recent: deque[Chunk] = deque(maxlen=_RECENT_CHUNKS)
         self._in_use: list[Chunk] = []
         self._changed, self._busy = threading.Condition(), False
+        self._warned_of_empty_chunks = False
         [self._first] = self.chunks_between(0, 1).values()
         self.first_chunk: Source = self._first.source
         self.pad_id: int = self._first.pad_id
@@ -263,6 +266,7 @@ class StreamSource:
 
     def _build_next(self) -> Chunk | None:
         while (start := self._next_start) is not None:
+            self._warn_of_empty_chunks()
             if (chunk := self._builder.build(start, len(self._counted))) is not None:
                 self._counted.append(CountedChunk(start, len(chunk), self._rows_counted() + len(chunk)))
                 self._next_start = chunk.next_start
@@ -275,6 +279,18 @@ class StreamSource:
                 )
             self._next_start = None if start.epoch + 1 == self._epochs else ChunkStart(start.epoch + 1, 0, ())
         return None
+
+    def _warn_of_empty_chunks(self) -> None:
+        """An epoch without rows is an error only at its end, which may be hours away or never come."""
+        first = len(self._counted) - _EMPTY_CHUNKS_BEFORE_WARNING
+        if first < 0 or self._warned_of_empty_chunks or self._first_rank(first) < self._rows_counted():
+            return
+        self._warned_of_empty_chunks = True
+        warn(
+            f"The {_EMPTY_CHUNKS_BEFORE_WARNING} chunks from {self._counted[first].start} of {self._builder.label} "
+            "gave no rows, and the loader waits until one does. Check any filter in build, and that a chunk has "
+            "more than context_len tokens."
+        )
 
     def _keep(self, index: int, chunk: Chunk) -> None:
         self._built[index], self._fingerprints[index] = chunk, chunk.fingerprint

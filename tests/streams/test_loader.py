@@ -190,6 +190,16 @@ def test_a_chunk_without_rows_is_passed_over():
     assert drawn(jl.DataLoader(from_list(chunks, build), 3, epochs=2)) == list(b"acac")
 
 
+def test_a_long_run_of_chunks_without_rows_is_reported_once():
+    def records(chunk):
+        return numbered(chunk, chunk + 1) if chunk in (99, 320) else []
+
+    loader = jl.DataLoader(jl.stream(records, one_row_each), 1)
+    with pytest.warns(UserWarning, match="100 chunks from chunk 100 of the stream gave no rows") as caught:
+        assert numbers([loader.host_batch(1)]) == [320]
+    assert len(caught) == 1
+
+
 @pytest.mark.parametrize("chunks", [[], [[], []], [[{"text": ""}]]])
 def test_an_epoch_without_rows_is_an_error(chunks):
     with pytest.raises(jl.DataError, match="has no rows"):

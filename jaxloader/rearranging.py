@@ -66,6 +66,7 @@ def shorten(batch: Batch, length: int) -> Batch:
         raise ValueError(
             f"Rows of {width} cannot be cut into rows of {length}. Choose a length that divides {width}."
         )
+    _check_columns(batch, "shorten")
     if "key" in (batch.columns or ()):
         raise ValueError(
             "The pieces of a row would share its random key. Use the column 'key' first, and remove it from the "
@@ -92,8 +93,9 @@ def _shorten(batch: Batch, length: int) -> Batch:
     if (positions := short.positions) is not None:
         short = short.replace(positions=xp.minimum(positions, np.arange(length, dtype=positions.dtype)[None]))
     if batch.columns and short.columns and (lengths := batch.columns.get("length")) is not None:
-        lengths = lengths[:, None] - np.arange(0, pieces * length, length, dtype=lengths.dtype)[None]
-        short = short.replace(columns={**short.columns, "length": lengths.clip(0, length).reshape(-1)})
+        left = lengths[:, None].astype(np.int32) - np.arange(0, pieces * length, length, dtype=np.int32)[None]
+        lengths = left.clip(0, length).reshape(-1).astype(lengths.dtype)
+        short = short.replace(columns={**short.columns, "length": lengths})
     return short
 
 
@@ -103,7 +105,8 @@ def zigzag(batch: Batch, n: int) -> Batch:
     A row is cut into `2n` chunks, and device `i` gets chunks `i` and `2n - 1 - i`.
 
     Args:
-        batch: A batch of `[B, T]` inputs, where `2n` divides `T`.
+        batch: A batch of `[B, T]` inputs, where `2n` divides `T`. A column may also have its tokens on the last axis,
+            as in `[B, 3, T]`.
         n: The number of devices over which the sequence is split.
 
     Returns:
@@ -120,8 +123,11 @@ def zigzag(batch: Batch, n: int) -> Batch:
             f"Rows of {width} cannot be cut into {2 * n} chunks. Use a context_len that {2 * n} divides."
         )
 
+    _check_columns(batch, "zigzag", allow_tokens_last=True)
+
     def reorder(array: Array, original: Array = None) -> Array:
-        return sharded_like(_zigzag(array, n), array if original is None else original)
+        axis = 1 if array.shape[:2] == batch.inputs.shape else array.ndim - 1
+        return sharded_like(_zigzag(array, n, axis), array if original is None else original)
 
     ones, places = _ones_and_places(batch.inputs)
     result = _map_arrays(batch, reorder, lambda column: column)
@@ -138,11 +144,14 @@ def _ones_and_places(inputs: Array) -> tuple[Array, Array]:
     return zeros + 1, zeros + np.arange(inputs.shape[1], dtype=np.int32)[None]
 
 
-@jit_if_on_devices(1)
-def _zigzag(array: Array, n: int) -> Array:
+@jit_if_on_devices(1, 2)
+def _zigzag(array: Array, n: int, axis: int) -> Array:
     # Unlike a gather, reshaping and stacking lets the compiler keep the tokens sharded.
-    halves = with_whole_rows(array, 1).reshape(-1, 2, n, array.shape[1] // (2 * n), *array.shape[2:])
-    return array.__array_namespace__().stack([halves[:, 0], halves[:, 1, ::-1]], axis=2).reshape(array.shape)
+    size = array.shape[axis] // (2 * n)
+    halves = with_whole_rows(array, axis).reshape(*array.shape[:axis], 2, n, size, *array.shape[axis + 1 :])
+    outer = (slice(None),) * axis
+    first, second = halves[*outer, 0], halves[*outer, 1, ::-1]
+    return array.__array_namespace__().stack([first, second], axis=axis + 1).reshape(array.shape)
 
 
 def _map_arrays(
@@ -169,13 +178,19 @@ def _checked_width(batch: Batch, caller: str) -> int:
             f"{caller} takes inputs of the shape [rows, tokens], not {batch.inputs.shape}. Call it on one step's "
             "whole batch, before microbatches."
         )
+    return batch.inputs.shape[1]
+
+
+def _check_columns(batch: Batch, caller: str, allow_tokens_last: bool = False) -> None:
+    width = batch.inputs.shape[1]
     for name, column in (batch.columns or {}).items():
-        if is_per_token(name, column) and column.shape[:2] != batch.inputs.shape:
+        if not is_per_token(name, column) or column.shape[:2] == batch.inputs.shape:
+            continue
+        if not (allow_tokens_last and column.shape[-1] == width and width not in column.shape[1:-1]):
             raise ValueError(
                 f"The column {name!r} has the shape {column.shape}, but {caller} needs one number for each row, or a "
                 f"shape that starts with {batch.inputs.shape}. Remove the column from the batch first."
             )
-    return batch.inputs.shape[1]
 
 
 def _check_in_order(batch: Batch, caller: str) -> None:

@@ -104,6 +104,24 @@ def test_zigzag_moves_tokens_but_not_what_they_see(batch, n):
         assert mixed.columns["length"].tolist() == [9, 12, 0, 11]
 
 
+@pytest.mark.parametrize("shape", [(1, WIDTH), (4, 3, WIDTH), (3, 4, WIDTH)])
+def test_zigzag_reorders_a_column_whose_tokens_are_last(shape):
+    column = np.arange(np.prod(shape), dtype=np.int32).reshape(shape)
+    batch = SOME.replace(columns={"own": column})
+    for mixed in (jl.zigzag(batch, 2), jax.jit(lambda batch: jl.zigzag(batch, 2))(batch)):
+        np.testing.assert_array_equal(mixed.columns["own"], column[..., mixed.columns["place"][0]])
+
+
+def test_zigzag_refuses_a_column_with_two_axes_of_tokens():
+    with pytest.raises(ValueError, match="'mask' has the shape"):
+        jl.zigzag(SOME.replace(columns={"mask": np.ones((4, 1, WIDTH, WIDTH), bool)}), 2)
+
+
+def test_shorten_divides_unsigned_lengths():
+    batch = SOME.replace(columns={"length": SOME.columns["length"].astype(np.uint16)})
+    assert jl.shorten(batch, 6).columns["length"].tolist() == [6, 3, 6, 6, 0, 0, 6, 5]
+
+
 def test_keys_are_never_taken_for_tokens():
     ids = np.array([[1, 2]])
     wide = jl.zigzag(SOME.replace(columns={"key": np.arange(8).reshape(4, 2)}), 3)

@@ -42,15 +42,17 @@ class AnswerKind(NamedTuple):
     has_calls: bool = False
     followed_by: str = ""
     """"question" if the user speaks again later, otherwise "message" if anything follows, otherwise ""."""
+    after_question: bool = True
+    """Whether the user has spoken before it. Some templates keep only the reasoning that follows a question."""
 
     @classmethod
     def of(cls, messages: list[Message], n: int) -> "AnswerKind":
         message, later = messages[n], [m["role"] for m in messages[n + 1 :]]
         inline = "inline" if "</think>" in text_of(message) else ""
         followed_by = "question" if "user" in later else "message" if later else ""
-        return cls(
-            "field" if message.get("reasoning_content") else inline, "tool_calls" in message, followed_by
-        )
+        reasoning = "field" if message.get("reasoning_content") else inline
+        after_question = any(m["role"] == "user" for m in messages[:n])
+        return cls(reasoning, "tool_calls" in message, followed_by, after_question)
 
     def sample(self, variables: Variables | None = None, calls: int = 1) -> Chat:
         """Returns a short chat in which message 1 is an answer of this kind."""
@@ -67,7 +69,8 @@ class AnswerKind(NamedTuple):
             answer["tool_calls"] = [call] * calls
             later = [result, PLAIN_ANSWER, *later] if self.followed_by else []
         tools: list[object] | None = [_SAMPLE_TOOL] if self.has_calls else None
-        return Chat([question, answer, *later], tools, 0, dict(variables or {}))
+        first = question if self.after_question else {"role": "system", "content": "S"}
+        return Chat([first, answer, *later], tools, 0, dict(variables or {}))
 
 
 class _Prepared(NamedTuple):

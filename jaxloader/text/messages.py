@@ -43,6 +43,10 @@ _IGNORED_FLAG = (
     "The flag {key!r} in the messages of {{records}} has no effect: an answer is learned whole or not at all, and "
     "other messages are never learned. For a finer mask, pass ids and labels to ExampleDataset."
 )
+_UNKNOWN_SWITCH = (
+    "The field 'enable_thinking' of {records} is neither true nor false, and is read as true. Store true or false, "
+    "or put the value into 'chat_template_kwargs' to pass it to the template unchanged."
+)
 _SECOND_SYSTEM = (
     "The system field of {records} is left out, since the messages begin with another system message. Keep one of "
     "the two."
@@ -154,9 +158,9 @@ def _read_variables(record: Record) -> JsonObject:
     if not isinstance(given, Mapping):
         raise DataError(f"{record.place}: chat_template_kwargs must be an object, not {describe(given)}.")
     if fold(thinking) not in ("", "none", "null", "nan"):
-        if (switch := _YES_NO.get(fold(thinking))) is None:
-            raise DataError(f"{record.place}: enable_thinking must be true or false, not {thinking!r:.40}.")
-        given = {"enable_thinking": switch, **given}
+        if fold(thinking) not in _YES_NO:
+            record.note(_UNKNOWN_SWITCH)
+        given = {"enable_thinking": _YES_NO.get(fold(thinking), True), **given}
     given = {name: value for name, value in given.items() if value is not None}
     return to_json_types(given, record.place, "chat_template_kwargs")
 

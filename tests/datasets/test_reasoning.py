@@ -17,6 +17,7 @@ from tests.text_helpers import (
     assistant,
     learned_texts,
     small_bpe,
+    system,
     text_of,
     told,
     trl_templates,
@@ -199,6 +200,15 @@ def test_following_the_warning_makes_training_and_prompts_agree(real, tok, name,
     )
 
 
+@pytest.mark.parametrize("later", [[], REASONED[2:]])
+def test_each_is_not_offered_for_reasoning_that_it_would_also_leave_out(real, tok, later):
+    chat = [system("SYSTEM"), REASONED[1], *later]
+    each, _ = real(jl.ChatDataset, "qwen3", [chat], learn="each")
+    assert "THOUGHT1" not in text_of(each[0], tok)
+    _, warning = real(jl.ChatDataset, "qwen3", [chat])
+    assert "leaves out the reasoning" in warning and not advised(warning)
+
+
 def test_a_mismatch_that_no_option_cures_is_still_told(real):
     _, warning = real(jl.ChatDataset, "deepseek_r1_distill", [PLAIN])
     assert MISMATCH in warning and not advised(warning)
@@ -333,7 +343,7 @@ def test_chats_with_reasoning_and_tools_train_a_model_that_is_asked_as_transform
     assert len(packed) < 45 and losses[-1] < 0.75 * losses[0]
 
 
-def test_a_records_enable_thinking_is_read_as_people_spell_it_or_refused():
+def test_a_records_enable_thinking_is_read_as_people_spell_it_or_told():
     def is_off(value):
         record = {"messages": PLAIN[:1], "enable_thinking": value}
         prompt = jl.PromptDataset([record], "bytes", 64, template=THINKER).prompt(record)
@@ -341,5 +351,5 @@ def test_a_records_enable_thinking_is_read_as_people_spell_it_or_refused():
 
     assert all(map(is_off, [False, 0, "False", "off", "no"]))
     assert not any(map(is_off, [True, 1.0, "on", "yes", None, "", "None"]))
-    with pytest.raises(jl.DataError, match="enable_thinking must be true or false, not 'auto'"):
-        is_off("auto")
+    with pytest.warns(UserWarning, match="'enable_thinking' of 1 record .* is read as true"):
+        assert not is_off("auto")

@@ -26,9 +26,8 @@ from jaxloader.datasets.chunks import Arrays, BuildReport, ChunkEncoder, RecordC
 from jaxloader.datasets.stored import StoredArray
 from jaxloader.datasets.token_columns import ColumnChecker
 from jaxloader.errors import DataError
-from jaxloader.processes import ProcessPool, WorkerDied, cores
+from jaxloader.processes import ProcessPool, WorkerDied, ahead, cores
 from jaxloader.records import LocatedRecord, RecordLocation, iter_records, record_files
-from jaxloader.records.ahead import ahead
 from jaxloader.terminal import progress
 from jaxloader.text.engines.base import thread_limit
 from jaxloader.text.recipe import Recipe

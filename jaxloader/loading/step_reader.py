@@ -83,7 +83,7 @@ class StepReader:
             not full gets masked filler rows. Other datasets are read as Python samples, and their last batch is short.
         per_sample: Whether Python handles each row: for a user's dataset, a transform or a collator. Otherwise the
             rows stay narrow (see `datasets/rows.py`), and many steps are read at once.
-        make_batch: Transforms and per_sample the samples of a step, if the reader works `per_sample`.
+        make_batch: Transforms and collates the samples of a step, if `per_sample`.
         custom_collator: Whether the collator does more than stack rows. Then every process must read all rows.
         stays_on_host: Whether batches are lists of samples that are never sent to a device.
         remote: Whether reads wait for a network.

@@ -343,9 +343,10 @@ def _source_differences(saved: _SavedState, old_plan: Plan, run: RunInfo, name: 
             yield f"the {key} {of} has changed{cause}: {change}. {advice}"
     if _ROWS in keys and set(keys) <= {_ROWS, "records"}:
         yield (
-            f"the {_ROWS} {of} have changed. If its records and options are the same, the state was saved by "
-            "an earlier version of jaxloader, whose rows were wrong. Continue with seek, or finish the run with the "
-            "version that started it. Chats and prompts were corrected in version 0.3.0."
+            f"the {_ROWS} {of} have changed. Use the records, the options and any select or split of the saved run. "
+            "If those are the same, an earlier version of jaxloader saved the state, and its rows were wrong: chats "
+            "and prompts were corrected in version 0.3.0. Then continue with seek, or finish the run with the "
+            "version that started it."
         )
     if not keys and old_plan.sizes[name] != run.plan.sizes[name]:
         yield f"the length {of} was {old_plan.sizes[name]} and is now {run.plan.sizes[name]}. {advice}"

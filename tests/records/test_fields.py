@@ -11,9 +11,9 @@ import pyarrow as pa
 import pytest
 
 import jaxloader as jl
-from jaxloader.records import Place, field, located, text_field
+from jaxloader.records import RecordLocation, field, iter_records, text_field
 
-PLACE = Place("data.jsonl", 17, 16)
+PLACE = RecordLocation("data.jsonl", 17, 16)
 
 
 @pytest.mark.parametrize(
@@ -80,7 +80,7 @@ def test_loaded_records_keep_their_lines_as_the_list_is_worked_on(load):
     assert json.dumps(records) == '[{"n": 1.1}, {"n": 3}, {"n": 4}]'
 
     def lines(records):
-        return [(place.number, place.line) for _, place in located(records)]
+        return [(place.number, place.line) for _, place in iter_records(records)]
 
     for same in (records.copy(), copy.deepcopy(records), pickle.loads(pickle.dumps(records))):
         assert lines(same) == [(0, 1), (1, 3), (2, 4)]
@@ -102,10 +102,10 @@ def test_records_may_come_from_any_iterable_or_table(needs):
 
     rows = [{"a": "x"}, {"a": None}]
     for records in (rows, iter(rows), Indexed(), needs("pandas").DataFrame(rows), pa.Table.from_pylist(rows)):
-        assert [(record, str(place)) for record, place in located(records)] == [
+        assert [(record, str(place)) for record, place in iter_records(records)] == [
             (rows[0], "record 0"),
             (rows[1], "record 1"),
         ]
     for wrong in (rows[0], 7, None):
         with pytest.raises(TypeError, match="a path or an iterable of records"):
-            located(wrong)
+            iter_records(wrong)

@@ -8,8 +8,11 @@ NCCL kernel runs can hang. No program here has a collective, so processes do not
 from __future__ import annotations
 
 import abc
+import contextlib
 import functools
-from collections.abc import Callable
+import sys
+import threading
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import jax
@@ -27,6 +30,24 @@ Signature = tuple[tuple[tuple[int, ...], np.dtype], ...]
 
 # Spreading such a simple kernel over threads costs more than it gains, and takes cores from the reading thread.
 _CPU_OPTIONS: Any = {"xla_disable_hlo_passes": "cpu-parallel-task-assigner"}
+
+
+_tracing = threading.Lock()
+
+
+@contextlib.contextmanager
+def _sharing_the_gil() -> Iterator[None]:
+    """Shortens Python's thread switch interval for the tenth of a second that tracing takes.
+
+    Tracing is pure Python. At the default of 5 ms, the training thread would wait that long after each JAX call.
+    """
+    with _tracing:
+        usual = sys.getswitchinterval()
+        sys.setswitchinterval(min(usual, 0.0005))
+        try:
+            yield
+        finally:
+            sys.setswitchinterval(usual)
 
 
 class BlockShape(NamedTuple):
@@ -58,7 +79,9 @@ class Program(abc.ABC):
     def compile(self) -> None:
         """Compiles the program without running it."""
         try:
-            self._executable = self.trace().lower().compile(self._options)
+            with _sharing_the_gil():
+                lowered = self.trace().lower()
+            self._executable = lowered.compile(self._options)
             self.ready = True
         except Exception as error:
             self.disable(error)

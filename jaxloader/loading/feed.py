@@ -19,6 +19,8 @@ _BLOCK_TOKENS = 2**21
 _BLOCK_BYTES = 2**24
 _BLOCK_BATCHES = 64
 """The time to compile the widening program grows with the number of batches or stacks that it returns."""
+_BLOCK_PLAIN_BATCHES = 128
+"""The same limit for rows that have nothing but ids, whose program compiles many times as fast."""
 _BLOCK_DEVICES = 4
 """Each device adds to the fixed cost of a block, so blocks grow with the number of devices, up to this many."""
 _HOST_WIDENED_STEPS = 4
@@ -127,7 +129,8 @@ class Feed:
         rows = max(size // layout.parts(self._sharding, 0), held // _BLOCK_DEVICES)
         row_bytes = sum(column.itemsize * math.prod(column.shape[1:]) for column in schema.values())
         steps = min(_BLOCK_TOKENS // width(schema), _BLOCK_BYTES // row_bytes) // rows
-        steps = min(steps, _BLOCK_BATCHES * self._steps_per_batch)
+        batches = _BLOCK_PLAIN_BATCHES if len(schema) == 1 else _BLOCK_BATCHES
+        steps = min(steps, batches * self._steps_per_batch)
         if self._plan.streams:
             steps = min(steps, _STREAM_BLOCK_TOKENS // (size * width(schema)))
         return min(steps, _REMOTE_BLOCK_ROWS // held) if self._reader.remote else steps

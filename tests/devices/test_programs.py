@@ -3,6 +3,7 @@
 import contextlib
 import itertools
 import re
+import sys
 import threading
 
 import jax
@@ -201,3 +202,17 @@ def test_a_fresh_loader_compiles_nothing_for_a_few_steps(monkeypatch):
         loader = jl.DataLoader(KINDS["packed"](), 8, sharding=LAYOUTS["mesh"])
         loader.batch(0), loader.stacked(2).batch(0), list(loader.epoch(0))
     assert not compiled
+
+
+@pytest.mark.parametrize("fails", [False, True])
+@pytest.mark.filterwarnings("ignore:The program that prepares")
+def test_the_thread_switch_interval_is_short_while_tracing_and_then_restored(fails):
+    usual, seen = sys.getswitchinterval(), []
+
+    class Watched(programs.Program):
+        def trace(self):
+            seen.append(sys.getswitchinterval())
+            return jax.jit(lambda: 1 / (not fails)).trace()
+
+    (program := Watched("cpu")).compile()
+    assert program.ready != fails and seen[0] < usual == sys.getswitchinterval()

@@ -19,7 +19,7 @@ from bench.harness import Report, delivery_rate, medians
 from bench.tokens import SHAPES, shuffled, token_file, wait_for_compilers, warm
 
 RELEASE = "f2d4e17"
-MAX_QUEUED_STEPS = 256
+MAX_QUEUED_STEPS = 512
 ROOT = Path(__file__).parents[2]
 
 

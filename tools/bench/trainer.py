@@ -69,7 +69,7 @@ def run(report: Report, scratch: Path) -> None:
         jax.block_until_ready(next(contenders[name]))
         report.figure(f"time to first batch: {name}", 1000 * (time.perf_counter() - began), "ms")
 
-    for shape in (SHAPE, (32, 256)):  # The smaller shape has the larger program, with 64 batches.
+    for shape in (SHAPE, (32, 256)):  # The smaller shape has the larger program.
         _start(report, "plain rows", path, shape)
         _start(report, "documents isolated", path, shape, isolate_documents=True, eos_id=EOS_ID)
     start("jaxloader")

@@ -11,8 +11,8 @@ text is the source of the installed Python and its packages, in records of 4,000
 
 The trainer sleeps for 10 ms a step, with a batch size that takes half of our measured rate. Peak memory is the
 resident size of a fresh process after one epoch, with a buffer of 8 MB so that both inputs reach full-sized chunks.
-For resuming, the buffer and the row groups are both a 64th of their usual size, so that 1,000 chunks pass quickly.
-That makes the fixed costs of restoring, such as parsing the state and opening eight row groups, weigh far more.
+Resuming is measured twice: after 35 chunks of the usual size, and after 1,000 with a buffer and row groups of a 64th
+of that. There the fixed costs of restoring, such as parsing the state and the files' footers, weigh far more.
 """
 
 import functools
@@ -175,24 +175,30 @@ def _memory(report: Report, files: list[str], tokenizer_file: str) -> None:
     report.figure("peak memory, ten times the data / once", peaks[1] / peaks[0], "x", at_most=1.1)
 
 
-def _resuming(report: Report, files: list[str], tokenizer: jl.Tokenizer, buffer: int) -> None:
+def _resuming(report: Report, files: list[str], tokenizer: jl.Tokenizer, buffer: int, count: int) -> None:
+    """Restores a state after `count` chunks. The last fifth of them, which are all full-sized, are timed."""
     make = functools.partial(_loader, files * 18, tokenizer, buffer=buffer)
-    batches, step, chunks = iter(make()), 0, 0
-    start = time.perf_counter()
-    while chunks < 1000:
-        batches.seek(step := step + max(1, buffer // 2**14))
-        state = batches.get_state()
-        chunks = len(state["sources"]["main"]["stream"]["chunks"])
-    one_chunk = (time.perf_counter() - start) / chunks
+    batches = iter(make())
+
+    def advance_to(wanted: int) -> int:
+        while (chunks := len(batches.get_state()["sources"]["main"]["stream"]["chunks"])) < wanted:
+            batches.seek(batches.step + 20)
+        return chunks
+
+    batches.seek(1)
+    before, start = advance_to(count * 4 // 5), time.perf_counter()
+    chunks = advance_to(count)
+    one_chunk, state = (time.perf_counter() - start) / (chunks - before), batches.get_state()
 
     def resume() -> float:
         resumed = iter(make())
         return seconds(lambda: resumed.set_state(state))
 
     restoring = statistics.median(resume() for _ in range(7))
-    report.figure("reading and building one chunk", one_chunk * 1e3, "ms")
-    report.figure(f"set_state after {chunks:,} chunks", restoring * 1e3, "ms")
-    report.figure("set_state / one chunk", restoring / one_chunk, "x", at_most=1.5)
+    title = f"after {chunks:,} chunks of up to {buffer / 1e6:g} MB"
+    report.figure(f"{title}: reading and building one", one_chunk * 1e3, "ms")
+    report.figure(f"{title}: set_state", restoring * 1e3, "ms")
+    report.figure(f"{title}: set_state / one chunk", restoring / one_chunk, "x", at_most=1.5)
 
 
 def run(report: Report, scratch: Path) -> None:
@@ -213,4 +219,5 @@ def run(report: Report, scratch: Path) -> None:
     _waits(report, files, tokenizer, rate)
     _memory(report, files, file)
     small_groups = _write_files(scratch / "stream-small", _CHARACTERS // scale, 16)
-    _resuming(report, small_groups, tokenizer, _CHARACTERS // 64 // scale)
+    _resuming(report, small_groups, tokenizer, _CHARACTERS // 64 // scale, 1000)
+    _resuming(report, files, tokenizer, _CHARACTERS // scale, 35)

@@ -61,6 +61,15 @@ def alpaca(tokenizer="bytes", **options):
     return jl.AlpacaDataset(RECORDS, tokenizer, 256, **options)
 
 
+def windows_of(records):
+    return jl.TokenDataset(jl.tokenize(records, "bytes"), 8, 8, isolate_documents=True)
+
+
+def weighted():
+    records = [record | {"weight": np.arange(len(record["input_ids"])) / 4} for record in EXAMPLES]
+    return jl.pack(jl.ExampleDataset(records, 24, keep=["weight"]))
+
+
 DATASETS = {
     "a long corpus": lambda: jl.TokenDataset(np.arange(100_000) * 7919 % 50_000, 64, 999),
     "a corpus folder": lambda: jl.TokenDataset(stored(), 8, 3, vocab_size=2**17),
@@ -114,6 +123,16 @@ DATASETS = {
     "pairs, packed": lambda: jl.pack(jl.PreferenceDataset(PAIRS, "bytes", 200)),
     "prompts": lambda: jl.PromptDataset(RECORDS, "bytes", 80),
     "joined": lambda: jl.concat([alpaca(), alpaca(template="stanford")]),
+    "chats, each answer": lambda: jl.ChatDataset(CHATS, "bytes", 400, template="chatml", learn="each"),
+    "prompts of chats": lambda: jl.PromptDataset(CHATS, "bytes", 400, template="chatml"),
+    "a corpus in memory": lambda: windows_of({"text": text} for text in TEXTS),
+    "a mixture that carries": lambda: jl.mix(
+        {"a": jl.TokenDataset(np.arange(99), 4), "b": jl.TokenDataset(np.arange(99, 200), 4)},
+        jl.stages({step: {"a": "1/9", "b": 1 + step % 2} for step in range(12)}),
+        carry=True,
+    ),
+    "a stream of a file": lambda: jl.stream(FIXTURES / "stream-v1.jsonl", windows_of, buffer=2048),
+    "a stream of a function": lambda: jl.stream(lambda n: [{"text": TEXTS[n % 40]}], windows_of),
 }
 LOADER_OPTIONS = {
     "with columns": {"columns": ("source", "index", "length", "key")},
@@ -121,6 +140,8 @@ LOADER_OPTIONS = {
     "shuffled in blocks": {"shuffle": False, "sampler": jl.block_shuffle(4, 3)},
 }
 DATASETS |= dict.fromkeys(LOADER_OPTIONS, DATASETS["a long corpus"])
+DATASETS["a value for each token"] = weighted
+LOADER_OPTIONS["a value for each token"] = {"columns": ("weight",)}
 WITH_HUB = {
     "alpaca, GPT-2": (GPT2, alpaca),
     "pairs, GPT-2": (GPT2, lambda tokenizer: jl.PreferenceDataset(PAIRS, tokenizer, 64)),
@@ -191,6 +212,9 @@ def public_objects():
         "a packed dataset": jl.pack(alpaca()),
         "a dataset's stats": alpaca().stats,
         "a source's usage": loader.usage(1)["main"],
+        "a stacked loader": loader.stacked(2),
+        "a match": loader.search(loader.host_batch(0).inputs[0, :1].tolist(), steps=1)[0],
+        "a stream": DATASETS["a stream of a file"](),
         "a pair": loader_of(DATASETS["pairs"]()).host_batch(0),
         "some prompts": loader_of(DATASETS["prompts"]()).host_batch(0),
     }

@@ -12,6 +12,7 @@ import argparse
 import faulthandler
 import itertools
 import platform
+import statistics
 import sys
 import tempfile
 import time
@@ -24,7 +25,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from bench.harness import Report, medians, seconds
+from bench.harness import Report, seconds
 from bench.tokens import warm_up
 from jax.experimental.multihost_utils import broadcast_one_to_all
 from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec
@@ -35,7 +36,9 @@ import jaxloader as jl
 TIME_LIMIT = 290
 """Seconds after which the run counts as hung. It then prints each thread's stack, and exits."""
 CONTEXT = 64
+CHECKED_STEPS = 40
 STEP_SECONDS = 0.005
+ROUNDS = 11
 
 
 def loaders() -> dict[str, Callable[..., jl.DataLoader]]:
@@ -139,7 +142,7 @@ def check(loader: jl.DataLoader, steps: int, launch_step: Callable[[], jax.Array
     return next((f"WRONG: {call}" for call, batch, host in results() if not is_same(batch, host)), "ok")
 
 
-def check_batches(steps: int) -> bool:
+def check_batches() -> bool:
     """Prints a line for each kind of batch, and returns whether all were right."""
     step, state = matmul_step(128)
     launch_step, size = partial(step, state, 4), 4 * jax.device_count()
@@ -154,7 +157,8 @@ def check_batches(steps: int) -> bool:
         print()
 
     def iterated(make: Callable[..., jl.DataLoader], sharding: Any, **options: Any) -> str:
-        return check(make(size, sharding=sharding, **options), steps, launch_step)
+        # A short queue keeps the programs small, so that all of them compile within the time limit.
+        return check(make(size, sharding=sharding, **{"prefetch": 16} | options), CHECKED_STEPS, launch_step)
 
     def resident(sharding: Any) -> str:
         loader = kinds["isolated documents"](size, sharding=sharding)
@@ -163,6 +167,7 @@ def check_batches(steps: int) -> bool:
 
     for kind, make in kinds.items():
         print_line(kind, partial(iterated, make))
+    print_line("default prefetch", partial(iterated, kinds["token windows"], prefetch=None))
     print_line("pin_memory=True", partial(iterated, kinds["token windows"], pin_memory=True))
     print_line("on_device()", resident)
     return set(outcomes) == {"ok"}
@@ -214,15 +219,18 @@ def measure_step(scratch: Path, steps: int) -> None:
     report = Report()
     for title, waits in (("steps queued ahead", False), ("waiting for each step", True)):
         print(f"\nTime added to a step, with batches of {size} x {context_len}: {title}")
-        times = medians(
-            {name: partial(step_time, feed, repeats, steps, waits) for name, feed in feeds.items()}
-        )
+        rounds = [
+            {name: step_time(feed, repeats, steps, waits) for name, feed in feeds.items()}
+            for _ in range(ROUNDS)
+        ]
+        times = {name: statistics.median(each[name] for each in rounds) for name in feeds}
         alone = times.pop("no loading")
         report.figure("the step alone", 1000 * alone, "ms")
         for name, took in times.items():
             report.figure(name, 100 * (took / alone - 1), "%", at_most=1 if name == "jaxloader" else None)
-        gain = 100 * (times["jaxloader"] - times["jaxloader, pin_memory=True"]) / alone
-        print(f"  pin_memory {'helps' if gain > 0.5 else 'does not help'}: it saves {gain:.2f}% of a step.")
+        wins = sum(each["jaxloader, pin_memory=True"] < each["jaxloader"] for each in rounds)
+        verdict = "helps" if wins >= ROUNDS - 1 else "does not clearly help"
+        print(f"  pin_memory {verdict}: it was faster in {wins} of {ROUNDS} rounds.")
     if jax.default_backend() == "cpu":
         print(
             "\nCPU devices share their cores with the loader, so these times say nothing about an accelerator."
@@ -237,7 +245,7 @@ def main() -> None:
     parser.add_argument(
         "--cpu-devices", type=int, default=4, help="devices to use if there is no accelerator"
     )
-    parser.add_argument("--steps", type=int, default=140, help="steps in each check, and in each timed round")
+    parser.add_argument("--steps", type=int, default=256, help="steps in each timed round")
     args = parser.parse_args()
     faulthandler.dump_traceback_later(TIME_LIMIT, exit=True)
     jax.config.update("jax_num_cpu_devices", args.cpu_devices)
@@ -250,7 +258,7 @@ def main() -> None:
     print(
         f"{jax.device_count()} x {device.device_kind} ({device.platform}); processes: {jax.process_count()}"
     )
-    right = check_batches(args.steps)
+    right = check_batches()
     with tempfile.TemporaryDirectory() as scratch:
         measure_step(Path(scratch), args.steps)
     verdict = "Every batch was right" if right else "SOME BATCHES WERE WRONG"

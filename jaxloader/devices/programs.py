@@ -8,11 +8,8 @@ NCCL kernel runs can hang. No program here has a collective, so processes do not
 from __future__ import annotations
 
 import abc
-import contextlib
 import functools
-import sys
-import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
@@ -23,6 +20,7 @@ from jaxloader.aliases import Array, Tree
 from jaxloader.datasets.rows import Rows, widen
 from jaxloader.devices import layout
 from jaxloader.devices.buffers import ALIGNMENT, aligned_empty
+from jaxloader.gil import short_switch_interval
 from jaxloader.terminal import warn
 
 Signature = tuple[tuple[tuple[int, ...], np.dtype], ...]
@@ -30,24 +28,6 @@ Signature = tuple[tuple[tuple[int, ...], np.dtype], ...]
 
 # Spreading such a simple kernel over threads costs more than it gains, and takes cores from the reading thread.
 _CPU_OPTIONS: Any = {"xla_disable_hlo_passes": "cpu-parallel-task-assigner"}
-
-
-_tracing = threading.Lock()
-
-
-@contextlib.contextmanager
-def _sharing_the_gil() -> Iterator[None]:
-    """Shortens Python's thread switch interval for the tenth of a second that tracing takes.
-
-    Tracing is pure Python. At the default of 5 ms, the training thread would wait that long after each JAX call.
-    """
-    with _tracing:
-        usual = sys.getswitchinterval()
-        sys.setswitchinterval(min(usual, 0.0005))
-        try:
-            yield
-        finally:
-            sys.setswitchinterval(usual)
 
 
 class BlockShape(NamedTuple):
@@ -79,7 +59,7 @@ class Program(abc.ABC):
     def compile(self) -> None:
         """Compiles the program without running it."""
         try:
-            with _sharing_the_gil():
+            with short_switch_interval():  # Tracing is pure Python.
                 lowered = self.trace().lower()
             self._executable = lowered.compile(self._options)
             self.ready = True

@@ -97,6 +97,8 @@ def _datasets(files: list[str], library: Any) -> Iterator[Any]:
         encodings = library.encode_batch(records["text"], add_special_tokens=False)
         return {"ids": [[*encoding.ids, _END_ID] for encoding in encodings]}
 
+    # It sleeps for 5 s when its reading threads end. That is no part of its speed.
+    datasets.config.SLEEP_TIME_ON_THREADS_SHUTDOWN = 0
     data = datasets.IterableDataset.from_parquet(files).shuffle(seed=0, buffer_size=10_000)
     data = data.map(encode, batched=True, remove_columns="text")
     groups = (itertools.chain.from_iterable(records["ids"]) for records in data.iter(32))
@@ -109,14 +111,18 @@ def _is_fast() -> bool:
 
 
 def _rate(make: Any, *arguments: Any) -> float:
-    """Million tokens a second over a whole pass, including the start."""
+    """Million tokens a second over a whole pass, from the start to the last batch."""
     start = time.perf_counter()
-    steps = sum(1 for batch in make(*arguments) if jax.block_until_ready(batch))
-    return steps * _ROWS * _CONTEXT / (time.perf_counter() - start) / 1e6
+    arrivals = [time.perf_counter() for batch in make(*arguments) if jax.block_until_ready(batch)]
+    return len(arrivals) * _ROWS * _CONTEXT / (arrivals[-1] - start) / 1e6
 
 
 def _first_batch(make: Any, *arguments: Any) -> float:
-    taken = seconds(lambda: jax.block_until_ready(next(iter(make(*arguments)))))
+    start = time.perf_counter()
+    batches = iter(make(*arguments))
+    jax.block_until_ready(next(batches))
+    taken = time.perf_counter() - start
+    del batches
     time.sleep(0.2)  # Work that was started ahead must not slow the next contender.
     return taken * 1e3
 

@@ -149,7 +149,7 @@ def _split_documents(
     owners, skips = np.repeat(too_long, extra_pieces), ranges(1, extra_pieces) * context_len
     later_sizes = np.minimum(sizes[owners] - skips, context_len + 1)
     sizes[too_long] = context_len + 1
-    bounds = np.insert(sizes, np.append(0, owners + 1), np.append(0, later_sizes))
+    bounds = np.insert(sizes, np.append(0, owners + 1), np.append(np.int64(0), later_sizes))
     starts = np.insert(whole.starts, owners + 1, whole.starts[owners] + skips)
     columns = take_columns(whole.columns, partial(_document_of_each_piece, len(sizes), owners))
     return Selection(whole.files, starts, bounds.cumsum(out=bounds), columns)

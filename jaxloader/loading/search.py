@@ -288,7 +288,7 @@ def _document_bounds(store: Store, offsets: np.ndarray) -> tuple[np.ndarray, np.
     if not store.has_ends:
         return np.zeros_like(offsets), np.full_like(offsets, store.length)
     first, last = store.documents_at(offsets[[0, -1]]).tolist()
-    bounds = np.append(0, store.read_ends(max(0, first - 1), last + 1))
+    bounds = np.append(np.int64(0), store.read_ends(max(0, first - 1), last + 1))
     following = bounds.searchsorted(offsets, "right")
     return bounds[following - 1], bounds[following]
 

@@ -126,7 +126,7 @@ class InstructionRecipe(Recipe[Exchange]):
             return Encoded(ids, lengths)
         starts = offsets(lengths)
         # A template function may have written the start token itself.
-        lacks = (lengths == 0) | (np.append(ids, -1)[starts] != self._start_id)
+        lacks = (lengths == 0) | (np.append(ids, np.int64(-1))[starts] != self._start_id)
         return Encoded(np.insert(ids, starts[lacks], self._start_id), lengths + lacks)
 
 

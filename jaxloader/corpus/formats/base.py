@@ -105,7 +105,7 @@ def checked_extent(file: File, offset: int, count: int, dtype: np.dtype, source:
 
 def last_end(ends: Extent) -> int:
     """Returns the end of the last document. It checks the last ends now; the others are checked when read."""
-    last = np.append(0, ends.read(max(0, ends.length - _CHECKED_ENDS), ends.length))
+    last = np.append(np.int64(0), ends.read(max(0, ends.length - _CHECKED_ENDS), ends.length))
     if (last[1:] < last[:-1]).any():
         raise unsorted_ends_error(ends.file)
     return int(last[-1])

@@ -140,7 +140,7 @@ class HuggingFaceEngine(Engine):
         padded = [right and head[-1].isspace() and not (left and head.isspace()) for head in numbers]
         ids, lengths = self.encode([head + "a" * pad for head, pad in zip(numbers, padded, strict=True)])
         edges, stops = bounds_of(self._sizes[ids]), lengths.cumsum()
-        unknown = (lengths > 0) & (np.append(-1, ids)[stops] == self._unknown_id)
+        unknown = (lengths > 0) & (np.append(np.int64(-1), ids)[stops] == self._unknown_id)
         head_bytes = edges[stops] - edges[stops - lengths] - padded - unknown * (_UNKNOWN_SIZE - 1)
         order = [numbers[head] for head in heads]
         return head_bytes[order], unknown[order]

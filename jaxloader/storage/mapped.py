@@ -7,6 +7,7 @@ import threading
 import time
 import weakref
 from collections.abc import Callable, Sequence
+from functools import cache
 from pathlib import Path
 from typing import Any, NamedTuple, cast
 
@@ -273,6 +274,7 @@ def major_faults() -> int:
     return resource.getrusage(getattr(resource, "RUSAGE_THREAD", resource.RUSAGE_SELF)).ru_majflt
 
 
+@cache
 def memory_size() -> int:
     """Returns the bytes of memory of the machine, or the limit of this process's container if that is lower."""
     size = os.sysconf("SC_PHYS_PAGES") * mmap.PAGESIZE

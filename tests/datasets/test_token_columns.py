@@ -201,6 +201,16 @@ def test_arrays_of_other_libraries_are_taken_and_copied(needs):
         assert [values.tolist() for values in dataset.columns["w"]] == [[0.5, 1], [2, 3]]
 
 
+@pytest.mark.slow
+def test_a_pytorch_models_outputs_are_taken_in_bfloat16_and_with_gradients(needs):
+    torch, expected = needs("torch"), [[0.5, 1], [2, 3]]
+    data = jl.ExampleDataset([{"input_ids": [1, 2, 3]}] * 2, 2)
+    for tensor in (torch.tensor(expected).bfloat16(), torch.tensor(expected, requires_grad=True)):
+        kept = jl.ExampleDataset([{"input_ids": [1, 2, 3], "w": row} for row in tensor], 2, keep="w")
+        for dataset in (kept, data.with_columns(w=tensor), data.with_columns(w=list(tensor))):
+            assert [values.tolist() for values in dataset.columns["w"]] == expected
+
+
 @pytest.mark.parametrize("cached", [False, True], ids=["memory", "cache_dir"])
 def test_integers_in_some_records_and_floats_in_others_become_floats(cached, tmp_path, monkeypatch):
     monkeypatch.setattr("jaxloader.datasets.building._CHUNK_CHARACTERS", 1)

@@ -32,6 +32,7 @@ from jaxloader.corpus.writer import checksum
 from jaxloader.datasets.building import RecordReader, encode_records
 from jaxloader.datasets.chunks import Arrays, BuildReport, ChunkEncoder
 from jaxloader.datasets.stored import BLOCK_BYTES, Checksums, StoredArray
+from jaxloader.datasets.token_columns import to_numpy
 from jaxloader.errors import DataError
 from jaxloader.records import iter_records
 from jaxloader.storage.discovery import locate
@@ -231,6 +232,20 @@ class _Hasher(io.RawIOBase):
         return memoryview(data).nbytes
 
 
+class _ValuePickler(pickle.Pickler):
+    """Pickles the arrays of other libraries as their values.
+
+    Their own pickles may hold only a path, which hides a change, or a memory address, which differs in each run.
+    """
+
+    def reducer_override(self, value: Any) -> Any:
+        if hasattr(type(value), "__array__") and not isinstance(value, np.ndarray | np.generic):
+            # An array that cannot be converted cannot reach a row either.
+            with contextlib.suppress(TypeError, ValueError, RuntimeError):
+                return tuple, ([type(value).__name__, to_numpy(value)],)
+        return NotImplemented
+
+
 def _records_hash(records: RecordReader) -> str:
     """Hashes records that are in memory."""
     if arrow_hash := _arrow_hash(records.given):
@@ -239,7 +254,7 @@ def _records_hash(records: RecordReader) -> str:
     repeatable = isinstance(records.given, Sized) and hasattr(records.given, "__getitem__")
     hasher, copies = _Hasher(), []
     # Nothing loads this pickle. In fast mode it depends only on values, and not on which are the same object.
-    pickler = pickle.Pickler(hasher, protocol=4)
+    pickler = _ValuePickler(hasher, protocol=4)
     pickler.fast = True
     for record, place in iter_records(records.given) if repeatable else records.located:
         record = dict(record) if isinstance(record, Mapping) else record

@@ -176,6 +176,32 @@ def test_records_in_memory_are_known_by_their_content(cache):
     assert len(alpaca([], cache)) == 0
 
 
+class ArrayOnDisk:
+    """Pickles as its path, like an array of Zarr or TensorStore."""
+
+    def __init__(self, path):
+        self.path = path
+
+    def __array__(self, dtype=None, copy=None):
+        return np.load(self.path)
+
+
+def test_an_array_that_pickles_without_its_values_is_known_by_them(tmp_path, cache):
+    records = [{"input_ids": ArrayOnDisk(tmp_path / "ids.npy")}]
+    for ids in ([1, 2, 3], [4, 5, 6]):
+        np.save(tmp_path / "ids.npy", ids)
+        assert jl.ExampleDataset(records, 2, cache_dir=cache)[0].labels.tolist() == ids[1:]
+
+
+@pytest.mark.slow
+def test_equal_pytorch_tensors_share_an_entry(cache, needs):
+    torch = needs("torch")
+    tensors = [torch.tensor([1, 2, 3]), torch.arange(9)[1:4], torch.tensor([1, 2, 4])]
+    for ids in tensors:
+        assert jl.ExampleDataset([{"input_ids": ids}], 2, cache_dir=cache)[0].labels[1] == int(ids[2])
+    assert len(entries(cache)) == 2
+
+
 def test_records_at_a_url_are_cached_until_they_change(path, cache):
     with serving(path.parent) as server:
         for records in (RECORDS, RECORDS, RECORDS[::-1]):

@@ -35,6 +35,7 @@ from jaxloader.datasets.stored import BLOCK_BYTES, Checksums, StoredArray
 from jaxloader.datasets.token_columns import to_numpy
 from jaxloader.errors import DataError
 from jaxloader.records import iter_records
+from jaxloader.storage import mounts
 from jaxloader.storage.discovery import locate
 from jaxloader.storage.files import Extent
 from jaxloader.storage.locations import Location
@@ -203,7 +204,10 @@ def _file_hash(file: Location, folder: Location) -> str:
     The hash is saved in `folder` and used again, provided that any edit would change the file's size or version.
     """
     info = file.info()
-    saved = folder / f"hash-{_hash([str(file), file.path, info.size, info.version])[:32]}"
+    # Switching a link or renaming a folder can put another file of the same size and dates at this path. A FUSE
+    # mount may give one file a new inode at any time.
+    inode = None if file.remote or mounts.is_fuse(file.path) else os.stat(file.path).st_ino
+    saved = folder / f"hash-{_hash([str(file), file.real_path, inode, info.size, info.version])[:32]}"
     if known := saved.read():
         return known.decode(errors="replace")
     if file.remote:

@@ -20,6 +20,7 @@ from tqdm import tqdm
 
 import jaxloader as jl
 from jaxloader.datasets import building, caching, stored
+from jaxloader.storage.locations import Location
 from tests.forked import output_of
 from tests.pages import ROOT
 from tests.storage.web_server import serving
@@ -140,6 +141,22 @@ def test_an_edit_that_keeps_the_size_and_date_is_seen(path, cache, monkeypatch, 
         if not settled or path.stat().st_ctime_ns != status.st_ctime_ns:
             break
     assert before != rows(alpaca(path, cache)) == rows(alpaca(path))
+
+
+@pytest.mark.parametrize("switch", [os.symlink, os.rename])
+def test_another_file_of_the_same_size_and_dates_at_the_same_path_is_seen(
+    tmp_path, cache, monkeypatch, switch
+):
+    # Files that are written within one tick of the file system's clock have the same dates.
+    info = Location.info
+    monkeypatch.setattr(Location, "info", lambda file: info(file)._replace(version="one tick"))
+    monkeypatch.setattr(caching, "_SETTLED_SECONDS", -1)
+    for n in (1, 2):
+        (tmp_path / f"v{n}").mkdir()
+        save(tmp_path / f"v{n}/a.jsonl", [{"input_ids": [n, n]}])
+        switch(tmp_path / f"v{n}", tmp_path / "latest")
+        assert jl.ExampleDataset(tmp_path / "latest/a.jsonl", 1, cache_dir=cache)[0].labels.tolist() == [n]
+        os.rename(tmp_path / "latest", tmp_path / f"old{n}")
 
 
 def test_a_file_that_is_only_touched_is_not_built_again(path, cache):

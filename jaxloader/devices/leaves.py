@@ -3,7 +3,9 @@
 import copy
 import dataclasses
 import sys
+from collections import OrderedDict, defaultdict
 from collections.abc import Callable, Mapping
+from typing import Any
 
 import jax
 import numpy as np
@@ -48,7 +50,9 @@ def batch_shape(batch: Tree) -> object:
         return batch.shape, batch.dtype
     if not arrays_in(batch):
         return type(batch)
-    return type(batch), {key: batch_shape(child) for key, child in _children(batch).items()}
+    # A stack has one value for the static fields of a pytree, so its batches must agree on them.
+    static = None if type(batch) in (dict, OrderedDict, defaultdict) else _one_level(batch)
+    return type(batch), static, {key: batch_shape(child) for key, child in _children(batch).items()}
 
 
 def stack_batches(batches: list[Tree]) -> Tree:
@@ -64,6 +68,11 @@ def stack_batches(batches: list[Tree]) -> Tree:
     )
 
 
+def _one_level(node: Tree) -> Any:
+    """Returns the structure of `node` with its children as leaves."""
+    return jax.tree.structure(node, is_leaf=lambda child: child is not node)
+
+
 def _children(node: Tree) -> dict[object, Tree]:
     if type(node) is not dict and not jax.tree_util.all_leaves([node]):
         return dict(jax.tree.leaves_with_path(node, is_leaf=lambda child: child is not node))
@@ -75,8 +84,7 @@ def _children(node: Tree) -> dict[object, Tree]:
 def _with_children(node: Tree, children: dict) -> Tree:
     """The inverse of `_children`."""
     if type(node) is not dict and not jax.tree_util.all_leaves([node]):
-        structure = jax.tree.structure(node, is_leaf=lambda child: child is not node)
-        return jax.tree.unflatten(structure, children.values())
+        return jax.tree.unflatten(_one_level(node), children.values())
     if isinstance(node, Mapping):
         return children
     node = copy.copy(node)

@@ -104,6 +104,18 @@ def test_a_stack_ends_where_a_collator_changes_the_shape(prefetch):
     assert_stacks(loader, 3, [3, 1, 3, 3, 1, 1, 3, 1])
 
 
+def test_a_stack_ends_where_a_static_field_changes():
+    @jax.tree_util.register_dataclass
+    @dataclasses.dataclass
+    class Tagged:
+        rows: np.ndarray
+        task: int = dataclasses.field(metadata={"static": True})
+
+    loader = jl.DataLoader(range(8), 1, epochs=1, collate=lambda rows: Tagged(np.array(rows), rows[0] // 4))
+    found = [(stack.task, stack.rows.ravel().tolist()) for stack in loader.stacked(3)]
+    assert found == [(0, [0, 1, 2]), (0, [3]), (1, [4, 5, 6]), (1, [7])]
+
+
 BAD_AT_STEP_4 = {
     "a bad id": lambda: jl.TokenDataset(np.where(np.arange(200) == 17, -1, np.arange(200)), 2, 2),
     "samples of two lengths": lambda: [[n] * (1 + (n == 8)) for n in range(99)],

@@ -309,17 +309,69 @@ def _receive_exactly(connection: socket.socket, size: int) -> bytearray:
     return data
 
 
-def _dumps(value: object) -> bytes:
+def _dumps(value: object, *, with_tracebacks: bool = True) -> bytes:
     file = io.BytesIO()
-    _Pickler(file).dump(value)
+    (_Pickler if with_tracebacks else _ClassPickler)(file).dump(value)
     return file.getvalue()
+
+
+_complete_classes: weakref.WeakSet[type] = weakref.WeakSet()
+"""The classes that are pickled by value, and that this process has defined or has already received."""
+
+
+class _ClassPickler(cloudpickle.Pickler):
+    """Pickles a script's or a notebook's classes so that they behave the same in both processes."""
+
+    def reducer_override(self, value: object) -> Any:
+        reduced = super().reducer_override(value)
+        if not isinstance(value, type) or reduced is NotImplemented or len(reduced) < 6:
+            return reduced
+        make_empty_class, arguments, state, _, _, set_state = reduced
+        _complete_classes.add(value)
+        return (
+            make_empty_class,
+            arguments,
+            (set_state, state, _pytree_functions(value)),
+            None,
+            None,
+            _complete,
+        )
+
+
+def _complete(cls: type, parts: tuple[Callable, object, tuple[Callable, Callable] | None]) -> None:
+    """Gives an unpickled class its attributes, and registers it as a pytree if the sender had."""
+    # A class comes back with each result. The worker's copies of its methods have their own copies of the globals,
+    # so they must not replace the user's.
+    if cls in _complete_classes:
+        return
+    set_state, state, pytree_functions = parts
+    inherited_fields = list(getattr(cls, "__dataclass_fields__", ()))
+    set_state(cls, state)
+    if _pytree_functions(cls):  # Its base class registered it while it was empty, and that cannot be undone.
+        if list(getattr(cls, "__dataclass_fields__", ())) != inherited_fields:
+            raise TypeError(
+                f"The pytree class {cls.__name__} would lose its fields in a worker process, because its base class "
+                "registers it. Define it at the top level of a module that you import, or register it with a "
+                "decorator, such as flax.struct.dataclass."
+            )
+    elif pytree_functions:
+        import jax
+
+        jax.tree_util.register_pytree_node(cls, *pytree_functions)
+    _complete_classes.add(cls)
+
+
+def _pytree_functions(cls: type) -> tuple[Callable, Callable] | None:
+    """Returns the functions that flatten and unflatten a registered pytree. JAX has no public way to get them."""
+    entry = getattr(sys.modules.get("jax._src.tree_util"), "_registry", {}).get(cls)
+    return entry and (entry.to_iter, entry.from_iter)
 
 
 class WorkerTraceback(Exception):
     """The `__cause__` of an exception from a worker. Its message is the traceback there."""
 
 
-class _Pickler(cloudpickle.Pickler):
+class _Pickler(_ClassPickler):
     """Pickles any exception, with the text of its traceback."""
 
     def reducer_override(self, value: object) -> Any:
@@ -338,7 +390,7 @@ def _pickle_error(error: BaseException) -> bytes:
         _ErrorParts(kind, (str(error),), notes),
     ):
         with contextlib.suppress(Exception):
-            if str(pickle.loads(data := cloudpickle.dumps(candidate))) == str(error):
+            if str(pickle.loads(data := _dumps(candidate, with_tracebacks=False))) == str(error):
                 return data
     return pickle.dumps(_ErrorParts(RuntimeError, (f"{kind.__name__}: {error}",), notes))
 

@@ -7,6 +7,7 @@ import sys
 import threading
 import time
 
+import jax
 import numpy as np
 import pytest
 
@@ -111,6 +112,60 @@ def test_a_stream_is_built_here_and_transformed_in_the_workers(tmp_path):
             errors.append(error)
     assert all(map(isinstance, errors, [ChildProcessError, KeyError, StopIteration]))
     assert_same(found, [threads.host_batch(step) for step in (0, 1, 2, 3, 4, 6, 7)])
+
+
+def test_pytrees_that_workers_cannot_import_are_collated_as_without_them():
+    @jax.tree_util.register_dataclass
+    @dataclasses.dataclass
+    class Tagged:
+        value: int
+        tag: int = dataclasses.field(default=3, metadata={"static": True})
+
+    class Box:
+        def __init__(self, value):
+            self.value = value
+
+    jax.tree_util.register_pytree_node(Box, lambda box: ([box.value], None), lambda _, values: Box(*values))
+    loader = jl.DataLoader(range(9), 2, processes=1, transform=lambda row, rng: (Tagged(row), Box(row)))
+    tagged, box = next(iter(loader))
+    assert tagged.value.tolist() == box.value.tolist() == [0, 1] and tagged.tag == 3
+
+
+def test_a_pytree_that_would_lose_its_fields_in_a_worker_is_refused():
+    struct = pytest.importorskip("flax.struct")
+
+    class Row(struct.PyTreeNode):
+        value: int = 0
+
+    batches = iter(jl.DataLoader(range(9), 2, processes=1, transform=lambda row, rng: Row(row)))
+    with pytest.raises(TypeError, match="Row would lose its fields"):
+        next(batches)
+
+
+def test_classes_that_come_back_from_a_worker_keep_their_methods_and_attributes():
+    @dataclasses.dataclass
+    class Row:
+        value: int
+
+        def scaled(self):
+            return self.value * scale
+
+    class BadRowError(Exception):
+        seen = 0
+
+    def transform(row, rng):
+        if row == 2:
+            raise BadRowError
+        return Row(row)
+
+    scale = 1
+    batches = iter(jl.DataLoader(range(9), 1, processes=1, prefetch=0, transform=transform))
+    next(batches)
+    scale, BadRowError.seen = 10, 5
+    assert next(batches).scaled().tolist() == [10]
+    with pytest.raises(BadRowError):
+        next(batches)
+    assert BadRowError.seen == 5
 
 
 def test_a_batch_that_cannot_be_pickled_is_explained_and_skips_no_step():

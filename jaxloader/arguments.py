@@ -1,6 +1,7 @@
-"""Argument validation, so that a bad argument fails when the object is built."""
+"""Validation and conversion of arguments, so that a bad argument fails when the object is built."""
 
 import operator
+import sys
 from collections.abc import Collection
 from typing import Any
 
@@ -50,6 +51,18 @@ def position(index: Any, length: int) -> int:
     if not -length <= number < length:
         raise IndexError(f"index {number} is out of range for a length of {length}")
     return number % length
+
+
+def as_numpy(value: Any) -> np.ndarray:
+    """Converts any library's array to NumPy. A PyTorch tensor may need gradients, be on a GPU, or hold bfloat16."""
+    torch = sys.modules.get("torch")
+    if not (torch and isinstance(value, torch.Tensor)):
+        return np.asarray(value)
+    if value.dtype == torch.bfloat16:
+        import jax  # Only here, since the commands and their worker processes do without it.
+
+        return value.view(torch.int16).numpy(force=True).view(jax.dtypes.bfloat16)
+    return value.numpy(force=True)
 
 
 def first_outside(ids: np.ndarray, limit: int = INT32_MAX + 1) -> int | None:

@@ -12,7 +12,7 @@ from tests.pages import ROOT
 # A part may import itself, and parts on earlier lines.
 LAYERS = [
     {"aliases"},
-    {"arguments", "errors", "extras", "gil", "resharding", "spans", "terminal"},
+    {"arguments", "errors", "extras", "gil", "pickling", "resharding", "spans", "terminal"},
     {"processes"},
     {"batch", "sampling", "storage"},
     {"corpus", "records"},

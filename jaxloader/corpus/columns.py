@@ -9,6 +9,7 @@ from functools import partial
 import numpy as np
 from numpy.typing import ArrayLike
 
+from jaxloader.arguments import as_numpy
 from jaxloader.errors import DataError
 
 RESERVED = ("source", "index", "length", "key", "place")
@@ -186,7 +187,7 @@ def as_column(values: ArrayLike, name: str) -> np.ndarray:
     if np.ma.is_masked(values):
         raise TypeError(f"The column {name!r} is a masked array. Give every item a value, with .filled(0).")
     # NumPy would turn the numbers of a list that also holds text into text.
-    array = np.array(values, object if isinstance(values, list | tuple) else None)
+    array = np.array(values, object) if isinstance(values, list | tuple) else as_numpy(values).copy()
     if array.ndim != 1:
         raise ValueError(
             f"The column {name!r} needs one value for each document or example, not the shape {array.shape}."

@@ -27,12 +27,12 @@ import filelock
 import msgspec
 import numpy as np
 
+from jaxloader.arguments import as_numpy
 from jaxloader.corpus.output import GrowingArray
 from jaxloader.corpus.writer import checksum
 from jaxloader.datasets.building import RecordReader, encode_records
 from jaxloader.datasets.chunks import Arrays, BuildReport, ChunkEncoder
 from jaxloader.datasets.stored import BLOCK_BYTES, Checksums, StoredArray
-from jaxloader.datasets.token_columns import to_numpy
 from jaxloader.errors import DataError
 from jaxloader.records import iter_records
 from jaxloader.storage import mounts
@@ -246,7 +246,7 @@ class _ValuePickler(pickle.Pickler):
         if hasattr(type(value), "__array__") and not isinstance(value, np.ndarray | np.generic):
             # An array that cannot be converted cannot reach a row either.
             with contextlib.suppress(TypeError, ValueError, RuntimeError):
-                return tuple, ([type(value).__name__, to_numpy(value)],)
+                return tuple, ([type(value).__name__, as_numpy(value)],)
         return NotImplemented
 
 

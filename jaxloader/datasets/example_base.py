@@ -10,12 +10,13 @@ from typing import Any, Protocol, Self
 import numpy as np
 from numpy.typing import ArrayLike
 
+from jaxloader.arguments import as_numpy
 from jaxloader.corpus.columns import Columns, add_columns, check_column_name, concat_columns, readers_of
 from jaxloader.corpus.corpus import selected_indices
 from jaxloader.corpus.store import join_selections
 from jaxloader.datasets.base import RowDataset, Source, source_of
 from jaxloader.datasets.examples import Examples, RecordCounts, Stats
-from jaxloader.datasets.token_columns import TokenColumn, is_array, to_numpy
+from jaxloader.datasets.token_columns import TokenColumn, is_array
 from jaxloader.datasets.tokenizer_mismatch import tokenizer_mismatch
 from jaxloader.errors import DataError
 from jaxloader.terminal import warn
@@ -213,7 +214,7 @@ class UnpackedDataset(FineTuningDataset):
         if hasattr(values, "to_pylist"):  # Iterating over an Arrow column would give Arrow's scalars.
             values = values.to_pylist()
         elif getattr(values, "ndim", 0) > 1 and not isinstance(values, np.ndarray):
-            values = to_numpy(values)  # One transfer, if it is on a device.
+            values = as_numpy(values)  # One transfer, if it is on a device.
         return TokenColumn.from_arrays(name, values, self._source.learned_flags())
 
 

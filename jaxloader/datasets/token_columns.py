@@ -9,13 +9,12 @@ from __future__ import annotations
 import functools
 import itertools
 import math
-import sys
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from jaxloader.arguments import position
+from jaxloader.arguments import as_numpy, position
 from jaxloader.corpus.ragged import copy_runs, fetch_if_remote, offsets
 from jaxloader.datasets.stored import StoredArray
 from jaxloader.errors import DataError
@@ -39,14 +38,6 @@ _ADVICE = {
 def is_array(value: object) -> bool:
     """Returns whether a column's value is a list or an array, and not a single number or string."""
     return isinstance(value, list | tuple) or getattr(value, "ndim", 0) > 0
-
-
-def to_numpy(value: Any) -> np.ndarray:
-    """Converts any library's array to NumPy. PyTorch's bfloat16, which NumPy lacks, becomes float32."""
-    torch = sys.modules.get("torch")
-    if torch and isinstance(value, torch.Tensor):
-        return (value.float() if value.dtype == torch.bfloat16 else value).numpy(force=True)
-    return np.asarray(value)
 
 
 class ColumnChecker:
@@ -170,7 +161,7 @@ def _as_numbers(name: str, value: Any, where: RecordLocation | str) -> np.ndarra
     if isinstance(value, np.ndarray) and value.dtype == object:  # pandas holds nested lists like this.
         value = value.tolist()
     try:
-        array = array_from_list(value) if isinstance(value, list | tuple) else to_numpy(value).copy()
+        array = array_from_list(value) if isinstance(value, list | tuple) else as_numpy(value).copy()
     except (ValueError, RecursionError):  # The rows have different lengths.
         array = np.array(None)
     if array.dtype.kind == "V" and np.can_cast(array.dtype, np.float32):  # Such as bfloat16.

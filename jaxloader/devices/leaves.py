@@ -2,7 +2,6 @@
 
 import copy
 import dataclasses
-import sys
 from collections import OrderedDict, defaultdict
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -11,6 +10,7 @@ import jax
 import numpy as np
 
 from jaxloader.aliases import Array, Tree
+from jaxloader.arguments import as_numpy
 from jaxloader.errors import DataError
 
 
@@ -91,16 +91,6 @@ def _with_children(node: Tree, children: dict) -> Tree:
     for name, child in children.items():
         object.__setattr__(node, name, child)
     return node
-
-
-def as_numpy(value: Array) -> np.ndarray:
-    """Converts any library's array to NumPy. A PyTorch tensor may need gradients, be on a GPU, or hold bfloat16."""
-    torch = sys.modules.get("torch")
-    if not (torch and isinstance(value, torch.Tensor)):
-        return np.asarray(value)
-    if value.dtype == torch.bfloat16:
-        return value.view(torch.int16).numpy(force=True).view(jax.dtypes.bfloat16)
-    return value.numpy(force=True)
 
 
 def with_jax_dtype(leaf: Array) -> np.ndarray:

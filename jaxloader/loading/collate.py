@@ -18,8 +18,8 @@ import jax
 import numpy as np
 
 from jaxloader.aliases import Tree
+from jaxloader.arguments import as_numpy
 from jaxloader.devices.buffers import LARGE, aligned_empty
-from jaxloader.devices.leaves import as_numpy
 from jaxloader.errors import DataError
 
 _DTYPE, _SHAPE = operator.attrgetter("dtype"), operator.attrgetter("shape")

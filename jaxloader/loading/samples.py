@@ -12,10 +12,11 @@ import jax
 import numpy as np
 
 from jaxloader.aliases import Dataset, Tree
+from jaxloader.arguments import as_numpy
 from jaxloader.batch import IGNORE_INDEX, Batch, Pair, Prompts
 from jaxloader.datasets.base import Fingerprint, RowDataset, RowTokens, source_of
 from jaxloader.datasets.rows import Rows, widen
-from jaxloader.devices.leaves import arrays_in, as_numpy, map_arrays
+from jaxloader.devices.leaves import arrays_in, map_arrays
 from jaxloader.errors import DataError
 from jaxloader.loading.failures import add_step_note
 from jaxloader.sampling.keys import row_generator

@@ -13,11 +13,12 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import numpy as np
 
 from jaxloader.aliases import Dataset, Tree
+from jaxloader.arguments import as_numpy
 from jaxloader.datasets.base import Source, schema_of, source_of
 from jaxloader.datasets.mixture import Mixture, as_mixture, check_sources_agree
 from jaxloader.datasets.rows import Rows, common_schema, conform, pad_rows, widen
 from jaxloader.datasets.tokens import JoinedWindows
-from jaxloader.devices.leaves import as_numpy, map_arrays
+from jaxloader.devices.leaves import map_arrays
 from jaxloader.errors import DataError, RetryStep
 from jaxloader.loading.block_cache import BlockCache
 from jaxloader.loading.collate import default_collate, list_collate, stack_collate

@@ -52,6 +52,8 @@ class WorkerProcesses:
                 "worker processes. To debug a crash, pass processes=0."
             )
             raise RetryStep(error) from None
+        except Warning as error:  # The user's filters make an error of a worker's warning.
+            raise RetryStep(error) from None
         except Exception as error:
             error.add_note(
                 f"Raised while passing step {step} to or from a worker process. With processes=, the dataset, the "

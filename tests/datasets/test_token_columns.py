@@ -209,6 +209,7 @@ def test_a_pytorch_models_outputs_are_taken_in_bfloat16_and_with_gradients(needs
         kept = jl.ExampleDataset([{"input_ids": [1, 2, 3], "w": row} for row in tensor], 2, keep="w")
         for dataset in (kept, data.with_columns(w=tensor), data.with_columns(w=list(tensor))):
             assert [values.tolist() for values in dataset.columns["w"]] == expected
+        assert data.with_columns(reward=tensor[:, 0]).columns["reward"].tolist() == [0.5, 2]
 
 
 @pytest.mark.parametrize("cached", [False, True], ids=["memory", "cache_dir"])

@@ -6,6 +6,7 @@ import subprocess
 import sys
 import threading
 import time
+import warnings
 
 import jax
 import numpy as np
@@ -201,3 +202,18 @@ print(type(batch) is Row, batch.pid[0])
     *words, pid = done.stdout.split()
     assert words == ["started", "2", "True"]
     assert_they_end([int(pid)])
+
+
+def test_a_workers_warning_that_filters_make_an_error_is_not_blamed_on_pickling():
+    def transform(sample, rng):
+        warnings.warn("an odd sample", stacklevel=1)
+        return sample
+
+    with (
+        warnings.catch_warnings(),
+        iter(jl.DataLoader(range(8), 4, transform=transform, processes=1)) as batches,
+    ):
+        warnings.filterwarnings("error", "an odd sample")
+        with pytest.raises(UserWarning, match="an odd sample") as raised:
+            next(batches)
+    assert "pickling" not in "".join(getattr(raised.value, "__notes__", []))

@@ -41,8 +41,13 @@ def failing_at(bad, error):
 
 @pytest.fixture
 def new_threads():
+    """Returns the threads that have started since. By default it leaves out compilers, which come and go."""
     before = set(threading.enumerate())
-    return lambda: set(threading.enumerate()) - before
+
+    def started(ignoring="jaxloader compiler"):
+        return {thread for thread in set(threading.enumerate()) - before if thread.name != ignoring}
+
+    return started
 
 
 def assert_they_end(threads):
@@ -173,7 +178,7 @@ def test_prefetch_zero_starts_no_thread(new_threads):
     batches = iter(jl.DataLoader(numbered(9), 2, prefetch=0, workers=4))
     batches.start_prefetch()
     next(batches)
-    assert not new_threads()
+    assert not new_threads(ignoring=None)
 
 
 def test_prefetch_reads_as_far_ahead_as_it_may_and_no_further():

@@ -5,12 +5,13 @@ import functools
 import json
 import os
 from collections.abc import Mapping
-from typing import Any, NoReturn
+from typing import Any, ClassVar, NoReturn
 
 import jinja2
 import jinja2.ext
 import jinja2.runtime
 import jinja2.sandbox
+import jinja2.utils
 
 from jaxloader.errors import DataError
 from jaxloader.terminal import warn
@@ -165,7 +166,17 @@ def _parse_date(value: Any) -> datetime.date:
 
 
 class _Sandbox(jinja2.sandbox.ImmutableSandboxedEnvironment):
-    """Skips the safety checks for `message.role` and `loop.first`, which are safe but took half of the time."""
+    """Jinja's sandbox, with quicker checks of attributes. They would take over half of a template's time."""
+
+    _verdicts: ClassVar[dict[tuple[type, str], bool]] = {}
+
+    def is_safe_attribute(self, obj: object, attr: str, value: object) -> bool:
+        if type(obj) not in (dict, list, str, jinja2.utils.Namespace):
+            return super().is_safe_attribute(obj, attr, value)
+        # For these types, Jinja decides by the type and the name alone.
+        if (key := (type(obj), attr)) not in self._verdicts:
+            self._verdicts[key] = super().is_safe_attribute(obj, attr, value)
+        return self._verdicts[key]
 
     def getattr(self, obj: object, attribute: str) -> object:
         if type(obj) is dict and attribute not in _DICT_ATTRIBUTES:

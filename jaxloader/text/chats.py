@@ -188,8 +188,10 @@ class ChatRecipe(Recipe[list[Marked]]):
             return sum(counts[kind] for kind, (starts_at_prompt, _) in results.items() if starts_at_prompt)
 
         changes = [(switch, mode) for mode in modes for switch in switches][1:]
-        best = max(changes, key=fixed, default=None)
-        if best is None or 2 * fixed(best) <= sum(counts.values()):
+        total = sum(counts.values())
+        fixes_all = next((change for change in changes if fixed(change) == total), None)
+        best = fixes_all or max(changes, key=fixed, default=None)
+        if best is None or 2 * fixed(best) <= total:
             return (
                 "Compare jl.show(dataset[0], tokenizer) with dataset.prompt(record). A template that always opens "
                 "a thinking block needs answers with reasoning, and must keep that reasoning."

@@ -197,6 +197,7 @@ def test_the_clock_is_fixed_and_template_vars_set_it():
         "{{ messages[0].pop('role') }}",
         "{{ messages[0].__class__.__name__ }}",
         "{% for m in messages %}{{ loop._iterable.x }}{% endfor %}",
+        "{{ namespace(append=1).append }}{{ messages.append(1) }}",
     ],
 )
 def test_templates_run_in_the_immutable_sandbox(code):

@@ -5,13 +5,14 @@ an exception's message and traceback, a class's registration as a pytree, and th
 """
 
 import contextlib
+import dataclasses
 import io
 import pickle
 import sys
 import traceback
 import weakref
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NoReturn
 
 import cloudpickle
 
@@ -36,43 +37,75 @@ class _ClassPickler(cloudpickle.Pickler):
             return reduced  # It is no class, or one that the receiver imports.
         make_empty_class, arguments, state, _, _, set_state = reduced
         _complete_classes.add(value)
-        return (
-            make_empty_class,
-            arguments,
-            (set_state, state, _pytree_functions(value)),
-            None,
-            None,
-            _complete,
-        )
+        is_pytree = _is_pytree(value)
+        parts = set_state, state, is_pytree, _data_fields(value) if is_pytree else None
+        return make_empty_class, arguments, parts, None, None, _complete
 
 
-def _complete(cls: type, parts: tuple[Callable, object, tuple[Callable, Callable] | None]) -> None:
+def _complete(cls: type, parts: tuple[Callable, object, bool, list[str] | None]) -> None:
     """Gives an unpickled class its attributes, and registers it as a pytree if the sender had."""
     # A class comes back with each result. The worker's copies of its methods have their own copies of the globals,
     # so they must not replace the user's.
     if cls in _complete_classes:
         return
-    set_state, state, pytree_functions = parts
-    inherited_fields = list(getattr(cls, "__dataclass_fields__", ()))
+    set_state, state, is_pytree, data_fields = parts
+    inherited_fields = _init_fields(cls)
     set_state(cls, state)
-    if _pytree_functions(cls):  # Its base class registered it while it was empty, and that cannot be undone.
-        if list(getattr(cls, "__dataclass_fields__", ())) != inherited_fields:
-            raise TypeError(
-                f"The pytree class {cls.__name__} would lose its fields in a worker process, because its base class "
-                "registers it. Define it at the top level of a module that you import, or register it with a "
-                "decorator, such as flax.struct.dataclass."
-            )
-    elif pytree_functions:
-        import jax
-
-        jax.tree_util.register_pytree_node(cls, *pytree_functions)
+    if _is_pytree(cls):  # Its base class registered it while it was empty, and that cannot be undone.
+        if _init_fields(cls) != inherited_fields:
+            _refuse(cls, "would lose its fields in a worker process, because its base class registers it")
+    elif is_pytree:
+        _register(cls, data_fields)
     _complete_classes.add(cls)
 
 
-def _pytree_functions(cls: type) -> tuple[Callable, Callable] | None:
-    """Returns the functions that flatten and unflatten a registered pytree. JAX has no public way to get them."""
-    entry = getattr(sys.modules.get("jax._src.tree_util"), "_registry", {}).get(cls)
-    return entry and (entry.to_iter, entry.from_iter)
+def _is_pytree(cls: type) -> bool:
+    jax = sys.modules.get("jax")
+    return jax is not None and jax.tree_util.is_tree_node(cls)
+
+
+def _init_fields(cls: type) -> list[str]:
+    return (
+        [field.name for field in dataclasses.fields(cls) if field.init]
+        if dataclasses.is_dataclass(cls)
+        else []
+    )
+
+
+def _data_fields(cls: type) -> list[str] | None:
+    """Returns the fields of a pytree dataclass that are not static, or None for any other kind of pytree.
+
+    JAX does not give out a class's flatten function. So this flattens an instance whose fields hold their own names.
+    """
+    import jax
+
+    with contextlib.suppress(Exception):  # The user's own flatten function may need real values.
+        probe: Any = object.__new__(cls)
+        for name in (names := _init_fields(cls)):
+            object.__setattr__(probe, name, name)
+        if names and set(leaves := jax.tree.leaves(probe)) <= set(names):
+            return leaves
+    return None
+
+
+def _register(cls: type, data_fields: list[str] | None) -> None:
+    import jax
+
+    def refuse(*_: object) -> NoReturn:
+        _refuse(cls, "cannot be flattened in a worker process, because it has a flatten function of its own")
+
+    if data_fields is None:  # The class may never be part of a sample, so the error waits until it is.
+        jax.tree_util.register_pytree_node(cls, refuse, refuse)
+    else:
+        static_fields = [name for name in _init_fields(cls) if name not in data_fields]
+        jax.tree_util.register_dataclass(cls, data_fields, static_fields)
+
+
+def _refuse(cls: type, problem: str) -> NoReturn:
+    raise TypeError(
+        f"The pytree class {cls.__name__} {problem}. Define it at the top level of a module that you import, or "
+        "make it a dataclass with jax.tree_util.register_dataclass or flax.struct.dataclass."
+    )
 
 
 class WorkerTraceback(Exception):

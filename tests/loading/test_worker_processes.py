@@ -7,6 +7,7 @@ import sys
 import threading
 import time
 import warnings
+from typing import NamedTuple
 
 import jax
 import numpy as np
@@ -115,7 +116,7 @@ def test_a_stream_is_built_here_and_transformed_in_the_workers(tmp_path):
     assert_same(found, [threads.host_batch(step) for step in (0, 1, 2, 3, 4, 6, 7)])
 
 
-def test_pytrees_that_workers_cannot_import_are_collated_as_without_them():
+def test_pytrees_that_workers_cannot_import_are_collated_as_without_them_or_refused():
     @jax.tree_util.register_dataclass
     @dataclasses.dataclass
     class Tagged:
@@ -127,13 +128,30 @@ def test_pytrees_that_workers_cannot_import_are_collated_as_without_them():
             self.value = value
 
     jax.tree_util.register_pytree_node(Box, lambda box: ([box.value], None), lambda _, values: Box(*values))
-    loader = jl.DataLoader(range(9), 2, processes=1, transform=lambda row, rng: (Tagged(row), Box(row)))
-    tagged, box = next(iter(loader))
-    assert tagged.value.tolist() == box.value.tolist() == [0, 1] and tagged.tag == 3
+
+    class Named(NamedTuple):
+        value: int
+
+    def transform(row, rng):
+        return (Tagged(Box(row).value), Named(row)) if row < 2 else Box(row)
+
+    batches = iter(jl.DataLoader(range(9), 2, processes=1, transform=transform))
+    tagged, named = next(batches)
+    assert tagged.value.tolist() == named.value.tolist() == [0, 1] and type(tagged.tag) is int
+    with pytest.raises(TypeError, match=r"Box cannot be flattened in a worker.*module that you import"):
+        next(batches)
 
 
-def test_a_pytree_that_would_lose_its_fields_in_a_worker_is_refused():
+def test_a_flax_pytree_is_refused_only_if_it_would_lose_its_fields_in_a_worker():
     struct = pytest.importorskip("flax.struct")
+
+    @struct.dataclass
+    class Decorated:
+        value: int
+        tag: int = struct.field(pytree_node=False, default=3)
+
+    batch = next(iter(jl.DataLoader(range(9), 2, processes=1, transform=lambda row, rng: Decorated(row))))
+    assert batch.value.tolist() == [0, 1] and type(batch.tag) is int
 
     class Row(struct.PyTreeNode):
         value: int = 0

@@ -142,8 +142,8 @@ def test_pytrees_that_workers_cannot_import_are_collated_as_without_them_or_refu
         next(batches)
 
 
-def test_a_flax_pytree_is_refused_only_if_it_would_lose_its_fields_in_a_worker():
-    struct = pytest.importorskip("flax.struct")
+def test_a_flax_pytree_is_refused_only_if_it_would_lose_its_fields_in_a_worker(needs):
+    struct = needs("flax.struct")
 
     @struct.dataclass
     class Decorated:

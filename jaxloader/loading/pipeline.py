@@ -15,6 +15,7 @@ from jaxloader.loading.feed import Feed
 from jaxloader.loading.prefetch import Stage, in_background
 from jaxloader.loading.step_reader import Block, StepReader
 from jaxloader.loading.workers import WorkerProcesses
+from jaxloader.streams.read_ahead import ReadAhead
 
 
 class Pipeline:
@@ -38,10 +39,11 @@ class Pipeline:
         self._placer = Placer(sharding, pin_memory, in_background if feed.threads else None)
         self._delivery = Delivery(reader, self._placer, stack)
         self._workers: WorkerProcesses | None = None
+        self._streams: list[ReadAhead] = []
         self.reset()
 
     def reset(self) -> None:
-        """Frees the rows that were cached for later steps, and ends the worker processes."""
+        """Frees the rows that were cached for later steps, and ends the worker processes and streams' threads."""
         reader, old_workers = self._reader.for_iterator(use_threads=self._feed.threads > 0), self._workers
         if self._processes and reader.streams:
             # Each worker would have to build every chunk. So this process reads, and they transform and collate.
@@ -50,6 +52,9 @@ class Pipeline:
         elif self._processes:
             self._workers = WorkerProcesses(reader, self._processes)
         self._blocks = functools.cache(reader.blocks)
+        old_streams, self._streams = self._streams, list(reader.streams.values())
+        for stream in old_streams:
+            stream.close()
         if old_workers is not None:
             old_workers.close()
 

@@ -29,6 +29,14 @@ class ReadAhead:
         self._source, self._use_threads = source, use_threads
         self._failures: Failures = {}
         self._last_index = -1
+        self._requests: queue.SimpleQueue[Callable[[], None] | None] = queue.SimpleQueue()
+        # One thread builds every chunk, because malloc keeps a separate heap for each thread, and rarely shrinks it.
+        self._thread = threading.Thread(
+            target=_serve, args=(self._requests,), name="jaxloader stream", daemon=True
+        )
+        self._started = threading.Lock()
+        self.close = weakref.finalize(self, self._requests.put, None)
+        """Ends the thread. Freeing this object does too, but the traceback of an error can keep it alive."""
 
     def total_rows(self, start: int, stop: int) -> int | None:
         """Like `StreamSource.total_rows`."""
@@ -52,18 +60,9 @@ class ReadAhead:
                 self._requests.put(
                     functools.partial(_build_after, self._source, self._failures, index, len(chunks[index]))
                 )
+                if self._started.acquire(blocking=False):
+                    self._thread.start()
             return self._source.read(chunks, ranks, columns)
-
-    @functools.cached_property
-    def _requests(self) -> queue.SimpleQueue[Callable[[], None] | None]:
-        """The queue of a thread that ends when this object is freed.
-
-        One thread builds every chunk, because malloc keeps a separate heap for each thread, and rarely shrinks it.
-        """
-        requests: queue.SimpleQueue[Callable[[], None] | None] = queue.SimpleQueue()
-        weakref.finalize(self, requests.put, None)
-        threading.Thread(target=_serve, args=(requests,), name="jaxloader stream", daemon=True).start()
-        return requests
 
 
 def _serve(requests: queue.SimpleQueue[Callable[[], None] | None]) -> None:

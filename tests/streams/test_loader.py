@@ -351,14 +351,34 @@ def test_the_next_chunk_is_built_while_one_is_drawn_from():
     assert built[1].wait(60) and not built[2].is_set()
 
 
-def test_the_thread_that_builds_chunks_ends_with_its_iterator():
+@pytest.mark.parametrize("ending", ["closed", "dropped", "used up", "failed"])
+def test_the_thread_that_builds_chunks_ends_with_its_iterator_without_a_garbage_collection(ending):
+    def chunk(number):
+        if number == 3 and ending == "failed":
+            raise KeyError
+        return tens(number) if number < 3 else None
+
     before = set(threading.enumerate())
-    with iter(jl.DataLoader(jl.stream(tens, one_row_each), 8)) as batches:
+    batches = iter(
+        jl.DataLoader(jl.stream(chunk, one_row_each), 8, epochs=None if ending == "dropped" else 1)
+    )
+    gc.disable()
+    try:
         next(batches)
-        builders = [each for each in set(threading.enumerate()) - before if each.name == "jaxloader stream"]
-    assert len(builders) == 1
-    builders[0].join(60)
-    assert not builders[0].is_alive()
+        [builder] = [each for each in set(threading.enumerate()) - before if each.name == "jaxloader stream"]
+        if ending == "closed":
+            batches.close()
+        elif ending == "dropped":
+            del batches
+        elif ending == "used up":
+            list(batches)
+        else:
+            with pytest.raises(KeyError):
+                list(batches)
+        builder.join(20)
+        assert not builder.is_alive()
+    finally:
+        gc.enable()
 
 
 def test_without_prefetch_every_chunk_is_built_by_the_caller():

@@ -3,8 +3,11 @@
 import gc
 import importlib
 import os
+import threading
+import weakref
 from pathlib import Path
 from types import SimpleNamespace
+from unittest import mock
 
 import pytest
 from hypothesis import HealthCheck, settings
@@ -38,6 +41,32 @@ def pytest_runtest_teardown(item, nextitem):
 
     if nextitem and is_strict(nextitem) and not is_strict(item):
         gc.collect()
+
+
+@pytest.fixture(autouse=True)
+def no_background_work_outlives_a_test():
+    """Closes a test's iterators, and waits for their threads and for the programs that they are compiling.
+
+    Otherwise a later test that watches the whole process, for threads, memory or warnings, would see that work.
+    """
+    from jaxloader.loading.iterator import LoaderIterator  # JAX must be imported after the settings above.
+
+    before, iterators, init = set(threading.enumerate()), weakref.WeakSet(), LoaderIterator.__init__
+
+    def record(iterator, *arguments):
+        init(iterator, *arguments)
+        iterators.add(iterator)
+
+    with mock.patch.object(LoaderIterator, "__init__", record):
+        yield
+    for iterator in list(iterators):
+        iterator.close()
+    # The readers come first, because they start the others.
+    for name in ("jaxloader", "jaxloader stream", "jaxloader compiler"):
+        for thread in set(threading.enumerate()) - before:
+            if thread.name == name:
+                thread.join(60)
+                assert not thread.is_alive(), f"the test left a {name!r} thread running"
 
 
 @pytest.fixture(scope="session")

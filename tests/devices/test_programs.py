@@ -5,7 +5,6 @@ import itertools
 import re
 import sys
 import threading
-import time
 
 import jax
 import numpy as np
@@ -205,16 +204,9 @@ def test_a_fresh_loader_compiles_nothing_for_a_few_steps(monkeypatch):
     assert not compiled
 
 
-def wait_for_background_work():
-    deadline = time.monotonic() + 30
-    while sys.getswitchinterval() < 0.001 and time.monotonic() < deadline:
-        time.sleep(0.01)
-
-
 @pytest.mark.parametrize("fails", [False, True])
 @pytest.mark.filterwarnings("ignore:The program that prepares")
 def test_the_thread_switch_interval_is_short_while_tracing_and_then_restored(fails):
-    wait_for_background_work()
     usual, seen = sys.getswitchinterval(), []
 
     class Watched(programs.Program):

@@ -6,11 +6,13 @@ import os
 import queue
 import threading
 import time
+from collections import deque
 from collections.abc import Callable, Sequence
-from concurrent.futures import Future
+from concurrent.futures import Future, wait
 
 READ_THREADS = 64
 """The number of reads from network mounts that a process makes at once."""
+_PATIENCE = 2.0  # How many seconds a call waits for another call's task, which may hang.
 
 _NETWORK_TYPES = frozenset(
     """9p afs beegfs ceph cifs coda glusterfs gpfs lustre nfs nfs4 panfs pvfs2 smb3 virtiofs
@@ -58,14 +60,21 @@ def _type_of_device(device: int, second: int) -> str:
 
 
 def run_in_threads(tasks: Sequence[Callable[[], None]]) -> None:
-    """Runs blocking reads concurrently and waits for them. An error cancels the reads that have not started."""
+    """Runs blocking reads concurrently and waits for them. An error cancels the reads that have not started.
+
+    The tasks of one call start together, once there are threads for them all. If each started as a thread came
+    free, it would open its file amid the reads of the previous call, and on many mounts wait for every one of them.
+    """
     if len(tasks) == 1:
         return tasks[0]()
-    (waiting, lock), futures = _task_queue(os.getpid()), [Future[None]() for _ in tasks]
+    (waiting, lock, earlier), futures = _task_queue(os.getpid()), [Future[None]() for _ in tasks]
     try:
-        with lock:  # The tasks of one call start together, so they may wait for each other.
+        with lock:
+            while earlier and len(earlier) + len(tasks) > READ_THREADS:
+                wait([earlier.popleft()], _PATIENCE)
             for task, future in zip(tasks, futures, strict=True):
                 waiting.put((task, future))
+                earlier.append(future)
         for future in futures:
             future.result()
     finally:
@@ -74,8 +83,10 @@ def run_in_threads(tasks: Sequence[Callable[[], None]]) -> None:
 
 
 @functools.cache
-def _task_queue(process_id: int) -> "tuple[queue.SimpleQueue, threading.Lock]":
+def _task_queue(process_id: int) -> "tuple[queue.SimpleQueue, threading.Lock, deque[Future]]":
     """Starts the threads of this process. A forked child does not inherit its parent's.
+
+    Returns their queue, a lock for adding to it, and the futures of the tasks that were added last.
 
     They are daemons. `ThreadPoolExecutor` would delay the program's exit until all prefetching reads were done.
     """
@@ -95,4 +106,4 @@ def _task_queue(process_id: int) -> "tuple[queue.SimpleQueue, threading.Lock]":
 
     for _ in range(READ_THREADS):
         threading.Thread(target=work, name="jaxloader-mount", daemon=True).start()
-    return waiting, threading.Lock()
+    return waiting, threading.Lock(), deque()

@@ -77,6 +77,37 @@ def test_rows_are_read_concurrently_from_a_mount_that_drops_its_cache_at_each_op
         assert controls.busiest >= 28
 
 
+@pytest.fixture
+def unfinished_call():
+    """A call to `run_in_threads` of which one task goes on until the returned event is set."""
+    started, release = threading.Event(), threading.Event()
+    tasks = [lambda: None, lambda: started.set() or release.wait(60)]
+    (caller := threading.Thread(target=mounts.run_in_threads, args=[tasks])).start()
+    assert started.wait(60)
+    yield release
+    release.set()
+    caller.join(60)
+
+
+def test_a_call_that_needs_every_thread_opens_nothing_amid_another_calls_reads(unfinished_call, monkeypatch):
+    monkeypatch.setattr(mounts, "_PATIENCE", 60)
+    seen = []
+    tasks = [lambda: seen.append(unfinished_call.is_set())]
+    mounts.run_in_threads(tasks * 2)  # There are threads for these.
+    threading.Timer(0.1, unfinished_call.set).start()
+    mounts.run_in_threads(tasks * mounts.READ_THREADS)
+    assert seen == [False] * 2 + [True] * mounts.READ_THREADS
+
+
+def test_a_read_that_hangs_does_not_stop_other_calls(unfinished_call, monkeypatch):
+    monkeypatch.setattr(mounts, "_PATIENCE", 0.01)
+    (
+        caller := threading.Thread(target=mounts.run_in_threads, args=[[lambda: None] * mounts.READ_THREADS])
+    ).start()
+    caller.join(30)
+    assert not caller.is_alive()
+
+
 def test_other_threads_run_while_a_read_waits(mount):
     IDS.tofile(mount.bucket / "a.bin")
     corpus = jl.load_tokens(mount.path / "a.bin", "uint16")

@@ -30,6 +30,9 @@ _SAME_LENGTH = (
     "Pad or cut the samples to one size (transform= can), or pass a function that pads as collate=."
 )
 
+unregistered_classes: set[tuple[str, str]] = set()
+"""The module and name of each class that has been collated and is no pytree. Workers report them to their parent."""
+
 
 def stack_collate(samples: Iterable[Tree]) -> Tree:
     """Stacks samples into a batch. This is the default `collate` of a `DataLoader`.
@@ -248,6 +251,9 @@ def _check_same_keys(column: Sequence[Tree], path: str) -> None:
 def _collate_objects(column: Sequence[Tree], types: set[type], path: str, whole_lists: bool) -> Tree:
     """Collates containers of the user's own types field by field. Other objects are gathered in a list."""
     first = column[0]
+    unregistered_classes.update(
+        (cls.__module__, cls.__qualname__) for cls in types if not jax.tree_util.is_tree_node(cls)
+    )
     if not any(map(_is_container, {type(value): value for value in column}.values())):
         return list(column)
     if len(types) > 1:

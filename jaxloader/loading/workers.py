@@ -1,12 +1,17 @@
 """Reading steps in worker processes, for `DataLoader(processes=)`."""
 
+import operator
 import pickle
+import sys
 import threading
 from collections.abc import Callable
 from typing import Any
 
+import jax
+
 from jaxloader.aliases import Tree
 from jaxloader.errors import RetryStep
+from jaxloader.loading.collate import unregistered_classes
 from jaxloader.loading.failures import Failure
 from jaxloader.loading.samples import MakeBatch
 from jaxloader.loading.step_reader import Block, StepReader
@@ -45,7 +50,7 @@ class WorkerProcesses:
     def _run(self, step: int, function: Callable, *args: object) -> Any:
         """Runs a function that returns the errors of its step. So what is raised here is not that step's fault."""
         try:
-            return self._started_pool().submit(function, *args).result()
+            result, unregistered = self._started_pool().submit(_call_and_report, function, *args).result()
         except WorkerDied as error:
             error.add_note(
                 f"Raised while loading step {step}. No step was skipped: call next again to retry it with new "
@@ -60,6 +65,9 @@ class WorkerProcesses:
                 "transform, the collator and the batches must survive pickling."
             )
             raise RetryStep(error) from None
+        for module, name in unregistered:
+            _check_not_registered(module, name)
+        return result
 
     def _started_pool(self) -> ProcessPool:
         with self._lock:
@@ -76,6 +84,26 @@ class WorkerProcesses:
                 self.close()  # The pool may have started while another thread closed it.
                 raise RuntimeError("The worker processes have been closed.")
             return self._pool
+
+
+def _call_and_report(state: object, function: Callable, *args: object) -> tuple[Any, set[tuple[str, str]]]:
+    return function(state, *args), unregistered_classes
+
+
+def _check_not_registered(module: str, name: str) -> None:
+    """Workers do not run the user's script, so they miss a registration there and would make a different batch."""
+    try:
+        cls = operator.attrgetter(name)(sys.modules.get(module))
+    except AttributeError:  # This process has not imported the class, so it has not registered it either.
+        return
+    if isinstance(cls, type) and jax.tree_util.is_tree_node(cls):
+        raise RetryStep(
+            TypeError(
+                f"{module}.{name} is a registered pytree in this process, but not in the worker processes, which "
+                "do not run your script. Register it in the module that defines it, or pass workers= instead of "
+                "processes=."
+            )
+        )
 
 
 def _batch_or_failure(make_batch: MakeBatch, samples: list[Tree], step: int, draw: Draw) -> Tree | Failure:

@@ -1,6 +1,7 @@
 """`DataLoader(processes=)`. Each iterator starts interpreters, so a test checks several things with one."""
 
 import dataclasses
+import importlib
 import os
 import subprocess
 import sys
@@ -140,6 +141,35 @@ def test_pytrees_that_workers_cannot_import_are_collated_as_without_them_or_refu
     assert tagged.value.tolist() == named.value.tolist() == [0, 1] and type(tagged.tag) is int
     with pytest.raises(TypeError, match=r"Box cannot be flattened in a worker.*module that you import"):
         next(batches)
+
+
+@pytest.mark.parametrize("reads", ["a dataset", "a stream"])
+def test_an_imported_pytree_must_be_registered_where_workers_see_it(tmp_path, monkeypatch, reads):
+    definition = (
+        "import dataclasses, jax\n@dataclasses.dataclass\nclass Row:\n    value: int\n    tag: int = 3\n"
+    )
+    (tmp_path / "plain_rows.py").write_text(definition)
+    (tmp_path / "registered_rows.py").write_text(
+        definition + "jax.tree_util.register_dataclass(Row, ['value'], ['tag'])\n"
+    )
+    monkeypatch.syspath_prepend(tmp_path)
+    for name in ("plain_rows", "registered_rows"):
+        monkeypatch.delitem(sys.modules, name, raising=False)
+    plain, registered = map(importlib.import_module, ("plain_rows", "registered_rows"))
+
+    data = range(99) if reads == "a dataset" else jl.stream(tens, one_row_each)
+    loader = jl.DataLoader(
+        data, 2, processes=1, prefetch=1, transform=lambda row, rng: (registered.Row(1), plain.Row(1))
+    )
+    batches = iter(loader)
+    static, stacked = (row.tag for row in next(batches))
+    assert type(static) is int and stacked.tolist() == [3, 3]
+
+    jax.tree_util.register_dataclass(plain.Row, ["value"], ["tag"])
+    batches.seek(10)
+    with pytest.raises(TypeError, match=r"plain_rows\.Row is a registered pytree in this process, but not"):
+        next(batches)
+    assert batches.step == 10
 
 
 def test_a_flax_pytree_is_refused_only_if_it_would_lose_its_fields_in_a_worker(needs):

@@ -15,7 +15,6 @@ from jaxloader.devices.leaves import batch_shape, stack_batches
 from jaxloader.devices.placement import Launch, Placer, widen_on_host
 from jaxloader.devices.programs import BlockShape
 from jaxloader.loading.failures import Failure, add_step_note
-from jaxloader.loading.prefetch import using_jax
 from jaxloader.loading.step_reader import Block, StepReader
 from jaxloader.sampling.plan import Plan
 
@@ -65,8 +64,7 @@ class Delivery:
         A failure or a change of shape moves the start of every later stack. So the last steps may not fill a stack.
         They are left out, and the iterator asks for them again.
         """
-        with using_jax():
-            return self._send_steps(blocks) if self._stack is None else self._send_stacks(blocks, self._stack)
+        return self._send_steps(blocks) if self._stack is None else self._send_stacks(blocks, self._stack)
 
     def _send_steps(self, blocks: list[Block | Failure]) -> list[Sent | Failure]:
         good = [block for block in blocks if isinstance(block, Block)]

@@ -12,7 +12,7 @@ from jaxloader.devices.programs import BlockShape, Program
 from jaxloader.loading.delivery import Delivery, Sent
 from jaxloader.loading.failures import Failure
 from jaxloader.loading.feed import Feed
-from jaxloader.loading.prefetch import Stage, in_background
+from jaxloader.loading.prefetch import Stage, in_background, using_jax
 from jaxloader.loading.step_reader import Block, StepReader
 from jaxloader.loading.workers import WorkerProcesses
 from jaxloader.streams.read_ahead import ReadAhead
@@ -77,6 +77,7 @@ class Pipeline:
             self._feed.record_read(blocks[0], (time.perf_counter() - began) / len(steps))
         return blocks
 
+    @using_jax()
     def send(self, blocks: list[Block | Failure]) -> list[Sent | Failure]:
         """Transfers what `read` returned to the devices, and starts to compile the widening program when it is due."""
         results, last = self._delivery.send(blocks), blocks[-1]

@@ -11,6 +11,7 @@ import numpy as np
 import pytest
 
 import jaxloader as jl
+from jaxloader.devices.placement import Placer
 from jaxloader.loading import iterator, prefetch
 from tests.batches import firsts, numbered
 
@@ -254,6 +255,19 @@ next(compiling)
 """
     done = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True, timeout=120)
     assert done.returncode == 0 and done.stdout == "8\n" and "Exception" not in done.stderr, done.stderr
+
+
+def test_the_exit_waits_for_a_thread_that_prepares_a_program(monkeypatch):
+    waited_for, asked = [], threading.Event()
+
+    def compile_program(placer, program):
+        waited_for.append(threading.get_ident() in prefetch._inside_jax)
+        asked.set()
+
+    monkeypatch.setattr(Placer, "compile", compile_program)
+    batches = iter(jl.DataLoader(numbered(99), 2, prefetch=8))
+    list(itertools.islice(batches, 20))
+    assert asked.wait(20) and all(waited_for)
 
 
 @pytest.mark.filterwarnings("ignore:.*fork")

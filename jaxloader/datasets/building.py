@@ -52,7 +52,7 @@ class RecordReader:
         self.skip_bad = choice("on_error", on_error, ("raise", "skip")) == "skip"
         self.files = record_files(records) or []
         errors: list[DataError] = []
-        found = iter_records(self.files or records, errors.append if self.skip_bad else None)
+        self._found = found = iter_records(self.files or records, errors.append if self.skip_bad else None)
         self.located: Iterator[LocatedRecord] = _with_errors(found, errors) if self.skip_bad else found
 
     @classmethod
@@ -73,6 +73,11 @@ class RecordReader:
         self.located = itertools.chain(head, self.located)
         return record
 
+    def close(self) -> None:
+        """Closes the file that is being read, if any."""
+        if self.files and isinstance(self._found, Generator):
+            self._found.close()
+
 
 def _with_errors(records: Iterator[LocatedRecord], errors: list[DataError]) -> Iterator[LocatedRecord]:
     """Yields `records`, and among them the errors that reading them appends to `errors`."""
@@ -90,7 +95,11 @@ def encode_records(
     report, digest, checker = BuildReport(), hashlib.sha256(), ColumnChecker()
     total = None if records.files else operator.length_hint(records.given) or None
     chunks = _encoded_chunks(iter(records.located), total, encoder, workers)
-    with progress("Encoding", total, " records") as bar, contextlib.closing(chunks):
+    with (
+        progress("Encoding", total, " records") as bar,
+        contextlib.closing(records),
+        contextlib.closing(chunks),
+    ):
         for chunk in chunks:
             checker.merge(chunk.checker)
             if chunk.failure:

@@ -1,9 +1,10 @@
 """Reads the records that a user gives: paths, a table in memory, or any iterable."""
 
+import contextlib
 import itertools
 import os
 import re
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Generator, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 from jaxloader.errors import DataError
@@ -73,7 +74,7 @@ def iter_records(records: Any, on_bad: ErrorHandler | None = None) -> Iterator[L
     if isinstance(records, RecordList):
         return locations_of(records)
     if files := record_files(records):
-        return flatten_batches(_file_batches(files), on_bad)
+        return _file_records(files, on_bad)
     if isinstance(records, Mapping):
         raise TypeError(
             f"records must be a path or an iterable of records, not a mapping with the keys "
@@ -137,7 +138,13 @@ def _record_files_at(location: Location) -> list[Location]:
     return files
 
 
-def _file_batches(files: list[Location]) -> Iterator[LazyRecordBatch]:
+def _file_records(files: list[Location], on_bad: ErrorHandler | None) -> Iterator[LocatedRecord]:
+    # Otherwise the traceback of a bad record's error would keep its file open.
+    with contextlib.closing(_file_batches(files)) as batches:
+        yield from flatten_batches(batches, on_bad)
+
+
+def _file_batches(files: list[Location]) -> Generator[LazyRecordBatch, None, None]:
     for location in files:
         with location.open() as file:
             content = read_content(file, str(location))

@@ -7,6 +7,7 @@ import importlib
 import io
 import json
 import lzma
+import os
 import pickle
 import random
 import sys
@@ -419,3 +420,22 @@ def test_fuzzed_files_give_sound_records_or_a_data_error(sift, kind):
         assert all(error.startswith("data") and error.isprintable() for error in errors), errors
         refused += bool(errors)
     assert refused > 40
+
+
+@pytest.mark.skipif(not os.path.isdir("/proc/self/fd"), reason="needs Linux's list of open files")
+@pytest.mark.parametrize(
+    ("bad", "read"),
+    [
+        ("{oops", jl.load_records),
+        ("{oops", lambda path: jl.AlpacaDataset(path, "bytes", 256)),
+        ('{"instruction": "a"}', lambda path: jl.AlpacaDataset(path, "bytes", 256)),
+        ("{oops", lambda path: jl.tokenize(path, "bytes", field="output")),
+    ],
+)
+def test_a_bad_record_leaves_its_file_closed(tmp_path, bad, read):
+    good = '{"instruction": "a", "output": "b"}\n'
+    (path := tmp_path / "a.jsonl").write_text(f"{good * 2}{bad}\n{good * 100_000}")
+    with pytest.raises(jl.DataError) as caught:  # This keeps the traceback alive, as a notebook does.
+        read(path)
+    assert "line 3" in str(caught.value)
+    assert str(path) not in {os.path.realpath(f"/proc/self/fd/{n}") for n in os.listdir("/proc/self/fd")}

@@ -91,7 +91,7 @@ def system(content, **more):
 
 def told(kind, *args, **options):
     """A dataset, and its one warning or ""."""
-    with warnings.catch_warnings(record=True, action="always") as caught:
+    with warnings.catch_warnings(record=True, action="always", category=UserWarning) as caught:
         data = kind(*args, **options)
     assert len(caught) <= 1
     return data, "".join(str(warning.message) for warning in caught)

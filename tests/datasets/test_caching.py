@@ -82,7 +82,7 @@ def rows(data):
 
 def all_that_shows(make):
     with warnings.catch_warnings(record=True) as told:
-        warnings.simplefilter("always")
+        warnings.simplefilter("always", UserWarning)
         data = pickle.loads(pickle.dumps(make()))
     loaders = [jl.DataLoader(form, len(form), prefetch=0) for form in (data, jl.pack(data))]
     return (

@@ -49,7 +49,7 @@ def tasks(monkeypatch):
 
 
 def everything(kind, *args, **options):
-    with warnings.catch_warnings(record=True, action="always") as told:
+    with warnings.catch_warnings(record=True, action="always", category=UserWarning) as told:
         data = kind(*args, **options)
     loader = jl.DataLoader(data, len(data), columns=list(data.columns), prefetch=0)
     return (

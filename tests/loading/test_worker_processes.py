@@ -254,7 +254,8 @@ print(type(batch) is Row, batch.pid[0])
 
 def test_a_workers_warning_that_filters_make_an_error_is_not_blamed_on_pickling():
     def transform(sample, rng):
-        warnings.warn("an odd sample", stacklevel=1)
+        if sample == 0:  # A worker gives each warning once, and may be sent step 1 first.
+            warnings.warn("an odd sample", stacklevel=1)
         return sample
 
     with (

@@ -116,7 +116,7 @@ def test_go_reads_ids_of_every_width(tmp_path, unavailable):
 @pytest.mark.parametrize("to", FORMATS)
 def test_every_format_reads_back_and_warns_if_it_drops_the_ends(corpus, tmp_path, small_blocks, to):
     keeps_ends = to in ("jaxloader", "megatron", "datatrove")
-    with warnings.catch_warnings(record=True, action="always") as caught:
+    with warnings.catch_warnings(record=True, action="always", category=UserWarning) as caught:
         summary = jl.convert([corpus], tmp_path / "new/out", to)
     said = [str(warning.message) for warning in caught if warning.category is UserWarning]
     assert ["cannot hold document ends, so those of 60" in text for text in said] == (

@@ -295,7 +295,7 @@ def test_each_kind_of_warning_is_given_once():
         return jl.ExampleDataset([*too_long, {"input_ids": [1, 2]}], 8)
 
     with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always")
+        warnings.simplefilter("always", UserWarning)
         jl.DataLoader(jl.stream(tens, build), 30).host_batch(0)
     assert ["eos_id" in str(warning.message) for warning in caught] == [False, True]
 

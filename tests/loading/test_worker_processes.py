@@ -241,9 +241,18 @@ print("started", int(jax.numpy.ones(2).sum()))
 class Row:
     pid: int
 
-slow = lambda n, rng: time.sleep(999 * (n > 0)) or Row(os.getpid())
-batches = iter(jl.DataLoader(range(9), 1, processes=1, transform=slow))
+def transform(n, rng):
+    if n >= 500:
+        open(__file__ + ".busy", "w").close()
+        time.sleep(999)
+    return Row(os.getpid())
+
+batches = iter(jl.DataLoader(range(999), 1, processes=1, transform=transform))
 batch = next(batches)
+batches.seek(500)
+batches.start_prefetch()
+while not os.path.exists(__file__ + ".busy"):
+    time.sleep(0.01)
 print(type(batch) is Row, batch.pid[0])
 """)
     done = subprocess.run([sys.executable, script], capture_output=True, text=True, timeout=90, check=True)

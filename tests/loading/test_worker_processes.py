@@ -138,7 +138,8 @@ def test_pytrees_that_workers_cannot_import_are_collated_as_without_them_or_refu
 
     batches = iter(jl.DataLoader(range(9), 2, processes=1, transform=transform))
     tagged, named = next(batches)
-    assert tagged.value.tolist() == named.value.tolist() == [0, 1] and type(tagged.tag) is int
+    assert tagged.value.tolist() == named.value.tolist() == [0, 1]
+    assert type(tagged.tag) is int and tagged.tag == 3
     with pytest.raises(TypeError, match=r"Box cannot be flattened in a worker.*module that you import"):
         next(batches)
 
